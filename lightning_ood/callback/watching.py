@@ -1,0 +1,97 @@
+"""Taking rows from the user's own forward pass, after checking that it is the same as ours."""
+
+from typing import Any
+
+import torch
+
+from lightning_ood.callback.running import Runner, cloned
+from lightning_ood.model.batches import FORWARD_HINT, first_tensor
+from lightning_ood.model.hooks import Recording
+from lightning_ood.model.layout import Reader
+from lightning_ood.rows import Rows
+
+
+class Watcher:
+    """Follows the steps over one loader.
+
+    A step that runs the model more than once, or not at all, or as compiled code, gives no usable
+    recording. Then the rows come from a forward pass of our own.
+    """
+
+    def __init__(self, runner: Runner, reader: Reader) -> None:
+        self.runner, self.reader = runner, reader
+        self._trusted: bool | None = False if reader.layout.mc_dropout else None
+        self._hooks: list[Recording] = []
+        self._rows: Rows | None = None
+
+    def start(self, batch: Any) -> None:
+        self._rows = None
+        # The step may change its batch in place.
+        self._batch = batch if self._trusted else cloned(batch)
+        if self._trusted is not False:
+            self._hooks = [self.reader.recording(batch, source=True)]
+            if self._trusted is None:
+                self._hooks.append(self._entries())
+            for recording in self._hooks:
+                recording.__enter__()
+
+    def stop(self) -> None:
+        while self._hooks:
+            self._hooks.pop().__exit__()
+
+    def rows(self) -> Rows:
+        """Of the present batch, once the step has run the model."""
+        if self._rows is None:
+            recordings = list(self._hooks)
+            self.stop()
+            seen = self.reader.rows(recordings[0]) if recordings else None
+            if self._trusted is None:
+                given_as_is = any(calls == [True] for calls in recordings[1].kept.values())
+                self._trusted = seen is not None and (given_as_is or self._agrees(seen))
+            self._rows = self._rows or (seen if self._trusted and seen else self._own())
+        return self._rows
+
+    def _entries(self) -> Recording:
+        """Notes whether a module around the features gets the batch's input untouched."""
+        inputs = first_tensor(self._batch)
+
+        def is_input(args: tuple, kwargs: dict[str, Any], _: None) -> bool:
+            given = first_tensor([args, kwargs])
+            return (
+                inputs is not None
+                and given is not None
+                and given.device == inputs.device
+                and given.equal(inputs)
+            )
+
+        # Under DDP the model itself is also called with the step's arguments.
+        wrapped = self.runner.trainer.strategy.model is not self.runner.module
+        names = self.reader.route[wrapped:] if self.runner.settings.forward is None else []
+        return Recording({name: (self.reader.modules[name], is_input) for name in names}, names)
+
+    def _own(self) -> Rows:
+        with self.runner.undisturbing():
+            return self.runner.read(self.reader, self._batch)
+
+    def _agrees(self, seen: Rows) -> bool:
+        own = self._rows = self._own()
+        if _close(seen, own):
+            return True
+        comparable = len(seen) == len(own) and self.runner.settings.forward is None
+        if comparable and self._repeats(own):
+            raise ValueError(
+                "The step gives the model other inputs than `module(x)` does, so a fit would not "
+                f"match it. Does it normalise or reshape the batch first? {FORWARD_HINT}"
+            )
+        return False
+
+    def _repeats(self, own: Rows) -> bool:
+        """False for a model that is random even in eval mode, whose passes never agree."""
+        with self.runner.undisturbing():
+            torch.manual_seed(0)
+            return _close(own, self.runner.read(self.reader, self._batch))
+
+
+def _close(first: Rows, second: Rows) -> bool:
+    ours, theirs = first.any_column, second.any_column
+    return ours.shape == theirs.shape and not (ours - theirs).norm() > 0.02 * theirs.norm()

@@ -1,0 +1,60 @@
+"""Every detector, and the base class for your own."""
+
+from lightning_ood.detectors.base import Detector
+from lightning_ood.detectors.catalogue import CATALOGUE
+from lightning_ood.detectors.gaussian import (
+    GMM,
+    Mahalanobis,
+    MahalanobisPlusPlus,
+    RelativeMahalanobis,
+    RelativeMahalanobisPlusPlus,
+    Typicality,
+)
+from lightning_ood.detectors.geometry import FDBD, NCI, SHE, FeatureNorm, GradNorm
+from lightning_ood.detectors.logits import (
+    GEN,
+    MSP,
+    Energy,
+    Entropy,
+    KLMatching,
+    MaxLogit,
+    MutualInformation,
+)
+from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
+from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
+from lightning_ood.detectors.subspace import PNML, Residual, ViM
+
+__all__ = [
+    "ASH",
+    "CATALOGUE",
+    "DICE",
+    "FDBD",
+    "GEN",
+    "GMM",
+    "KDE",
+    "KNN",
+    "LTS",
+    "MSP",
+    "NCI",
+    "PNML",
+    "SCALE",
+    "SHE",
+    "VRA",
+    "Detector",
+    "Energy",
+    "Entropy",
+    "FeatureNorm",
+    "GradNorm",
+    "KLMatching",
+    "Mahalanobis",
+    "MahalanobisPlusPlus",
+    "MaxLogit",
+    "MutualInformation",
+    "NNGuide",
+    "ReAct",
+    "RelativeMahalanobis",
+    "RelativeMahalanobisPlusPlus",
+    "Residual",
+    "Typicality",
+    "ViM",
+]

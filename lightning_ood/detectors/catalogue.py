@@ -1,0 +1,115 @@
+"""The detectors by name, and the default set."""
+
+from collections.abc import Collection, Sequence
+from copy import deepcopy
+
+from lightning_ood.checks import require_choice
+from lightning_ood.detectors.base import Detector
+from lightning_ood.detectors.gaussian import (
+    GMM,
+    Mahalanobis,
+    MahalanobisPlusPlus,
+    RelativeMahalanobis,
+    RelativeMahalanobisPlusPlus,
+    Typicality,
+)
+from lightning_ood.detectors.geometry import FDBD, NCI, SHE, FeatureNorm, GradNorm
+from lightning_ood.detectors.logits import (
+    GEN,
+    MSP,
+    Energy,
+    Entropy,
+    KLMatching,
+    MaxLogit,
+    MutualInformation,
+)
+from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
+from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
+from lightning_ood.detectors.subspace import PNML, Residual, ViM
+from lightning_ood.rows import SOFTMAX_TASKS, Task
+
+COMBINED = "combined"
+
+_KINDS: tuple[type[Detector], ...] = (
+    *(MSP, MaxLogit, Energy, Entropy, GEN, KLMatching, MutualInformation),
+    *(Mahalanobis, RelativeMahalanobis, MahalanobisPlusPlus, RelativeMahalanobisPlusPlus),
+    *(GMM, Typicality, KNN, KDE, NNGuide, ViM, Residual, PNML),
+    *(FeatureNorm, FDBD, NCI, SHE, GradNorm, ReAct, VRA, DICE, ASH, SCALE, LTS),
+)
+CATALOGUE = {kind.default_name(): kind for kind in _KINDS}
+
+_REMEDIES = {
+    "features": "pass features, or name the callback's `layer=`",
+    "labels": "pass class labels with the reference data",
+    "logits": "pass `head=` or `logits=`",
+    "softmax": "pass `head=` or `logits=` of a multiclass or binary model",
+    "head": "pass `head=`, the `nn.Linear` that turns these features into the logits",
+    "variances": "pass the predicted `variances=`",
+    "members": "pass an ensemble's `members=`, or the callback's `mc_dropout=`",
+}
+
+Detectors = Sequence[Detector | str]
+
+
+def resolve(detectors: Detectors) -> list[Detector]:
+    """Named copies of the detectors, so that fitting leaves the user's own as they are."""
+    if isinstance(detectors, str | Detector):
+        detectors = [detectors]
+    resolved = []
+    for given in detectors:
+        if not isinstance(given, Detector):
+            require_choice(given, "detectors", CATALOGUE)
+        detector = deepcopy(given) if isinstance(given, Detector) else CATALOGUE[given]()
+        detector.name = detector.name or detector.default_name()
+        resolved.append(detector)
+    names = [COMBINED, *(detector.name for detector in resolved)]
+    if len(set(names)) < len(names) or not resolved:
+        raise ValueError(
+            f"`detectors` needs one or more, with distinct names other than {COMBINED!r}; found "
+            f"{names[1:]}. Tell two of a kind apart with `name=`."
+        )
+    influences = [detector.influence for detector in resolved]
+    if min(influences) < 0 or not max(influences) > 0:
+        raise ValueError(f"`influence` must be 0 or more, and not all 0; found {influences}.")
+    return resolved
+
+
+def availability(columns: Collection[str], task: Task, has_head: bool) -> set[str]:
+    """What detectors may ask for, given the reference rows' columns."""
+    available = set(columns)
+    if has_head and task != "regression":
+        available |= {"head", "logits"}
+    if "logits" in available and task in SOFTMAX_TASKS:
+        available.add("softmax")
+    return available
+
+
+def require_needs(detectors: Sequence[Detector], available: Collection[str]) -> None:
+    for detector in detectors:
+        if lacking := detector.lacks(available):
+            remedies = (_REMEDIES[option] for option in lacking[0].split(" or "))
+            raise ValueError(
+                f"The detector {detector.name!r} needs {' and '.join(lacking)}: "
+                f"{', or '.join(remedies)}."
+            )
+
+
+def default_detectors(task: Task, available: Collection[str]) -> list[Detector]:
+    """The set that measured best for what is available. `docs/detectors.md` has the figures."""
+    if "features" not in available:
+        wanted: list[Detector] = [MaxLogit(), Entropy()]
+    elif task == "regression":
+        wanted = [Mahalanobis(0.01), KNN(normalize=False), Entropy(influence=0)]
+    elif "labels" not in available and "logits" not in available:
+        wanted = [KNN(), Mahalanobis(0.05, tail_only=True)]
+    else:
+        labelled = "labels" in available
+        wanted = [
+            RelativeMahalanobisPlusPlus(0.05) if labelled else MahalanobisPlusPlus(0.05),
+            KNN(),
+            NCI(),
+            Energy() if task == "multilabel" else GEN(),
+            FeatureNorm(tail_only=True),
+        ]
+    usable = [each for each in (*wanted, MutualInformation()) if not each.lacks(available)]
+    return resolve(usable or wanted)

@@ -1,0 +1,117 @@
+"""Detectors from where a row lies relative to the mean and the head's weights."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_ood.detectors.base import Detector
+from lightning_ood.functional.numerics import length
+from lightning_ood.rows import Head, Rows
+from lightning_ood.statistics import Moments, Statistic
+
+
+class FeatureNorm(Detector):
+    """How far the features' length is from the usual one, as the size of the log of their ratio.
+
+    It is weak alone, but sees the huge activations that detectors on unit-length features miss
+    and that detectors on logits take for confidence.
+    """
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": Moments("lengths")}
+
+    def fit(self, moments: Moments) -> None:
+        self.usual = moments.mean
+
+    def score(self, rows: Rows) -> Tensor:
+        return (rows.lengths[:, 0] / self.usual).clamp_min(1e-6).log().abs()
+
+    def suits(self, rows: Rows) -> bool:
+        """Not after a normalisation, where the length varies by little more than rounding."""
+        return bool(self.score(rows).mean() > 0.01)
+
+
+class FDBD(Detector):
+    """Minus the mean distance to the decision boundaries, over the radius (arXiv:2312.11536)."""
+
+    needs = ("features", "head", "softmax")
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": Moments()}
+
+    def fit(self, moments: Moments, head: Head) -> None:
+        self.mean = moments.mean
+        weight = head.weight.double()
+        gaps = torch.cdist(weight, weight).fill_diagonal_(0)
+        # Classes with the same weights have no boundary.
+        self.inverse_gaps = torch.where(gaps > 1e-6 * length(weight), 1 / gaps, 0) / (len(gaps) - 1)
+
+    def score(self, rows: Rows) -> Tensor:
+        shortfalls = rows.logits - rows.logits.amax(1, keepdim=True)
+        distances = shortfalls.mul_(self.inverse_gaps.index_select(0, rows.predicted)).sum(1)
+        return distances / length(rows.features - self.mean).clamp_min(1e-12)
+
+
+@dataclass(eq=False)
+class NCI(Detector):
+    """Minus the predicted class's weight along the direction from the mean (arXiv:2311.01479).
+
+    Attributes:
+        alpha: How much of the features' L1 norm to subtract too.
+    """
+
+    alpha: float = 0.0
+
+    needs = ("features", "head", "softmax")
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": Moments()}
+
+    def fit(self, moments: Moments, head: Head) -> None:
+        self.mean, self.weight = moments.mean, head.weight
+
+    def score(self, rows: Rows) -> Tensor:
+        centred = rows.features - self.mean
+        along = self.weight.index_select(0, rows.predicted).mul_(centred).sum(1) / length(centred)
+        return -along - self.alpha * rows.features.abs().sum(1) if self.alpha else -along
+
+
+class SHE(Detector):
+    """Minus the product with the predicted class's mean features (Zhang et al., ICLR 2023).
+
+    The mean is over the class's rightly classified rows, and zero where there are none.
+    """
+
+    needs = ("features", "labels", "softmax")
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": Moments(by="correct")}
+
+    def fit(self, moments: Moments) -> None:
+        self.classes, self.patterns = moments.classes, moments.means
+        if not len(self.classes):
+            warnings.warn(
+                f"{self.name!r} found no reference row whose label is the index of its largest "
+                "logit, so it scores every row 0. Check the labels and the head.",
+                stacklevel=2,
+            )
+
+    def score(self, rows: Rows) -> Tensor:
+        if not len(self.classes):
+            return torch.zeros_like(rows.features[:, 0])
+        places = torch.searchsorted(self.classes, rows.predicted).clamp_max(len(self.classes) - 1)
+        products = self.patterns.index_select(0, places).mul_(rows.features).sum(1)
+        return torch.where(self.classes[places] == rows.predicted, -products, 0)
+
+
+class GradNorm(Detector):
+    """Minus the L1 norm of the head's gradient towards a uniform prediction (arXiv:2110.00218)."""
+
+    name = "gradnorm"
+    needs = ("features", "softmax")
+
+    def score(self, rows: Rows) -> Tensor:
+        from_uniform = (rows.probabilities - 1 / rows.logits.shape[1]).abs().sum(1)
+        return -rows.features.abs().sum(1) * from_uniform

@@ -1,0 +1,93 @@
+"""Detectors from the directions in which the reference features hardly vary."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_ood.checks import require_count
+from lightning_ood.detectors.base import Detector
+from lightning_ood.detectors.logits import energy
+from lightning_ood.functional.gaussian import squared_length, whiten
+from lightning_ood.functional.numerics import inner, length
+from lightning_ood.rows import Head, Rows
+from lightning_ood.statistics import FeatureBank, Moments, Statistic
+
+
+@dataclass(eq=False)
+class Residual(Detector):
+    """The features' length outside their principal subspace (arXiv:2203.10807).
+
+    Attributes:
+        dimensions: Of that subspace. By default half the features, or half the rows if fewer.
+    """
+
+    dimensions: int | None = None
+
+    needs = ("features", "head")
+
+    def __post_init__(self) -> None:
+        if self.dimensions is not None:
+            require_count(self.dimensions, "dimensions")
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": Moments(spread="pooled")}
+
+    def fit(self, moments: Moments, head: Head) -> None:
+        width = len(moments.mean)
+        dimensions = self.dimensions or min(width, int(moments.counts.sum())) // 2
+        if dimensions >= width:
+            raise ValueError(f"`dimensions` must be below the {width} features, not {dimensions}.")
+        weight = head.weight.double()
+        # Singular values below float32's rounding are noise, as in a head whose rows sum to 0.
+        self.origin = -torch.linalg.pinv(weight, rtol=1e-6) @ head.bias.double()
+        offset = moments.mean - self.origin
+        axes = torch.linalg.eigh(moments.total_covariance.addr_(offset, offset)).eigenvectors
+        self.minor_axes = axes[:, : width - dimensions].T.contiguous()
+
+    def score(self, rows: Rows) -> Tensor:
+        return self._residual(rows.features)
+
+    def _residual(self, features: Tensor) -> Tensor:
+        return length(inner(features - self.origin.to(features), self.minor_axes.to(features)))
+
+
+class ViM(Residual):
+    """The energy plus the residual, scaled to the size of the logits (arXiv:2203.10807)."""
+
+    name = "vim"
+
+    def statistics(self) -> dict[str, Statistic]:
+        return super().statistics() | {"bank": FeatureBank()}
+
+    def fit(self, moments: Moments, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
+        super().fit(moments, head)
+        features = bank.rows.features
+        residual = self._residual(features).mean().clamp_min(1e-6 * length(features).mean())
+        # With negative logits the paper's ratio would turn the residual's direction round.
+        self.alpha = head(features).amax(1).mean().abs() / residual
+
+    def score(self, rows: Rows) -> Tensor:
+        return self.alpha * self._residual(rows.features) + energy(rows.logits, rows.task)
+
+
+class PNML(Detector):
+    """The regret of the predictive normalised maximum likelihood (arXiv:2110.09246)."""
+
+    needs = ("features", "head", "softmax")
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": Moments("unit_features", spread="pooled")}
+
+    def fit(self, moments: Moments, head: Head) -> None:
+        self.weight, self.bias = head
+        second_moment = moments.total_covariance.addr_(moments.mean, moments.mean)
+        self.whitening = whiten(second_moment * moments.counts.sum()).matrix
+
+    def score(self, rows: Rows) -> Tensor:
+        log_p = inner(rows.unit_features, self.weight, self.bias).log_softmax(1)
+        leverage = squared_length(inner(rows.unit_features, self.whitening))[:, None]
+        # p / (p + (1 - p) * p ** (leverage / (1 + leverage))), divided through by p.
+        odds = -log_p.expm1() * (-log_p / (1 + leverage)).exp()
+        return (1 / (1 + odds)).sum(1).log() / math.log(log_p.shape[1])

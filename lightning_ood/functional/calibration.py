@@ -1,0 +1,67 @@
+"""What held-out ID data tells: p-values, drift and the softmax temperature."""
+
+import math
+
+import torch
+from scipy.optimize import minimize_scalar
+from scipy.stats import ks_2samp
+from torch import Tensor
+
+from lightning_ood.checks import Array, as_labels, as_matrix, as_scores
+from lightning_ood.functional.entropy import two_sided
+from lightning_ood.functional.numerics import exact, sort
+
+
+def p_value_among(scores: Tensor, sorted_calibration: Tensor) -> Tensor:
+    count = len(sorted_calibration)
+    lower = torch.searchsorted(sorted_calibration, scores.contiguous())
+    return (1 + count - lower).double() / (count + 1)
+
+
+def _two_sets(scores: Array, calibration_scores: Array) -> tuple[Tensor, Tensor]:
+    scores = as_scores(scores)
+    calibration = as_scores(calibration_scores, "calibration_scores").reshape(-1)
+    if not scores.numel() or not calibration.numel():
+        raise ValueError("`scores` and `calibration_scores` must each hold at least one score.")
+    return scores.double(), calibration.to(scores.device, torch.float64)
+
+
+def conformal_p_value(scores: Array, calibration_scores: Array) -> Tensor:
+    """`(1 + count of calibration scores >= s) / (n + 1)` for each score `s`.
+
+    A fresh ID row has a p-value of at most `alpha` with probability at most `alpha`.
+
+    Examples:
+        >>> conformal_p_value([2.5, 9.0], [1.0, 2.0, 3.0]).tolist()
+        [0.5, 0.25]
+    """
+    scores, calibration = _two_sets(scores, calibration_scores)
+    return p_value_among(scores, sort(calibration))
+
+
+def drift_p_value(scores: Array, calibration_scores: Array) -> Tensor:
+    """One p-value for the claim that the two sets of scores share a distribution.
+
+    It is the two-sided Kolmogorov-Smirnov test: exact for small sets, conservative with ties.
+    """
+    scores, calibration = _two_sets(scores, calibration_scores)
+    method = "exact" if scores.numel() * len(calibration) <= 4e6 else "asymp"
+    test = ks_2samp(scores.reshape(-1).cpu().numpy(), calibration.cpu().numpy(), method=method)
+    return scores.new_tensor(test.pvalue)
+
+
+@exact()
+def fit_temperature(logits: Array, labels: Array) -> float:
+    """The `T` from 0.05 to 100 at which `softmax(logits / T)` makes the labels most likely."""
+    logits = two_sided(as_matrix(logits, "logits")).double()
+    labels = as_labels(labels, "labels", len(logits)).to(logits.device)
+    if labels.min() < 0 or labels.max() >= logits.shape[1]:
+        raise ValueError(
+            f"`labels` must index the {logits.shape[1]} logits, found {labels.min()} to "
+            f"{labels.max()}."
+        )
+
+    def loss(log_temperature: float) -> float:
+        return float(torch.nn.functional.cross_entropy(logits / math.exp(log_temperature), labels))
+
+    return math.exp(minimize_scalar(loss, bounds=(math.log(0.05), math.log(100))).x)

@@ -1,0 +1,122 @@
+"""Full-precision arithmetic in bounded memory, whatever the caller has switched on."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TILE = 2**22
+"""Elements in one tile of intermediate results."""
+
+
+class SharedSetting:
+    """A process-wide setting that the first thread to enter applies and the last one undoes."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[object]]) -> None:
+        self._setting = setting
+        self._lock = threading.Lock()
+        self._applied = ExitStack()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._applied.enter_context(self._setting())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._applied.close()
+
+
+@SharedSetting
+@contextmanager
+def _ieee_products() -> Iterator[None]:
+    onednn: Any = torch.backends.mkldnn
+    with ExitStack() as restore:
+        for backend in (torch.backends.cuda.matmul, onednn.matmul, onednn.conv):
+            if (precision := backend.fp32_precision) not in ("none", "ieee"):
+                restore.callback(setattr, backend, "fp32_precision", precision)
+                backend.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def exact() -> Iterator[None]:
+    """Switch off autocast and TF32, which lose digits, and inference mode, which freezes state."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        with _ieee_products:
+            yield
+
+
+def inner(rows: Tensor, others: Tensor, offset: Tensor | None = None) -> Tensor:
+    """`rows @ others.T + offset`, which may come back as a transposed view.
+
+    On a CPU a large product runs as a 1x1 convolution. That reaches oneDNN, which uses AVX-512
+    wherever there is any, while the MKL behind `@` does so on Intel alone: twice as fast on AMD.
+    """
+    if (
+        torch.compiler.is_exporting()
+        or not (rows.is_cpu and rows.dtype == torch.float32)
+        or rows.shape[0] * others.numel() < 2**23
+    ):
+        return torch.nn.functional.linear(rows, others, offset)
+    if len(rows) >= len(others):
+        return _convolve(rows, others, offset)
+    products = _convolve(others, rows).T
+    return products if offset is None else products.add_(offset)
+
+
+def _convolve(pixels: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The filters are repacked on every call, so they should be the smaller operand."""
+    image = pixels.contiguous()[None, :, None].permute(0, 3, 1, 2)
+    return torch.nn.functional.conv2d(image, filters[:, :, None, None], bias)[0, :, :, 0].T
+
+
+def tiles(rows: int, cost: int, budget: int = TILE) -> list[slice]:
+    """Slices over `rows` that each fit the budget, when one row takes `cost` elements."""
+    if torch.compiler.is_exporting():  # A loop would fix the batch size in the graph.
+        return [slice(None)]
+    step = max(1, budget // max(1, cost))
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def sort(values: Tensor) -> Tensor:
+    """The sorted values of a vector. NumPy's vectorised sort is much the faster on a CPU."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+
+def unit_length(rows: Tensor) -> Tensor:
+    """Each row over its length. An all-zero row stays zero."""
+    return rows / length(rows)[:, None]
+
+
+def length(rows: Tensor) -> Tensor:
+    """Each row's Euclidean length, kept just above zero so that it can divide."""
+    return torch.linalg.vector_norm(rows, dim=-1).clamp_min(1e-30)
+
+
+def largest(rows: Tensor, count: int) -> Tensor:
+    """Each row's `count` largest values, in no particular order."""
+    if not rows.is_cpu or torch.compiler.is_exporting():
+        return rows.topk(count, sorted=False).values
+    return torch.from_numpy(np.partition(rows.numpy(), -count)[:, -count:])
+
+
+def quantile(values: Tensor, levels: float | list[float]) -> Tensor:
+    """Along dimension 0. Unlike `torch.quantile`, it takes any number of values."""
+    ordered = np.sort(values.movedim(0, -1).contiguous().cpu().numpy())
+    position = np.asarray(levels) * (ordered.shape[-1] - 1)
+    low, high = (ordered[..., side(position).astype(int)] for side in (np.floor, np.ceil))
+    return torch.as_tensor((low + (high - low) * (position % 1)).T).to(values)

@@ -1,0 +1,73 @@
+"""Selective prediction, as Metrics."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ood.checks import Array
+from lightning_ood.functional import selective
+from lightning_ood.metrics.base import State
+from lightning_ood.metrics.kept_rows import RowMetric
+from lightning_ood.plots.scores import risk_coverage_figure
+
+
+class SelectiveMetric(RowMetric):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__("selective", **kwargs)
+
+    def update(self, scores: Array, loss: Array, ids: Array | None = None) -> None:
+        """Add rows. With `ids`, one integer a row, a sampler's repeats count once."""
+        with self._updating() as batch:
+            self._keep(batch, *selective.scored_losses(scores, loss), ids)
+
+
+class AURC(SelectiveMetric):
+    """[`aurc`][lightning_ood.functional.aurc] over all updates and ranks."""
+
+    higher_is_better = False
+
+    def _evaluate(self, state: State) -> Tensor:
+        return selective.aurc(*self._rows(state))
+
+
+class AUGRC(SelectiveMetric):
+    """[`augrc`][lightning_ood.functional.augrc] over all updates and ranks."""
+
+    higher_is_better = False
+
+    def _evaluate(self, state: State) -> Tensor:
+        return selective.augrc(*self._rows(state))
+
+
+class RiskCoverageCurve(SelectiveMetric):
+    """[`risk_coverage_curve`][lightning_ood.functional.risk_coverage_curve] over all updates."""
+
+    def _evaluate(self, state: State) -> selective.RiskCoverage:
+        return selective.risk_coverage_curve(*self._rows(state))
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        curve = self.compute() if val is None else val
+        return risk_coverage_figure(selective.RiskCoverage(*(c.reshape(-1) for c in curve)), ax)
+
+
+class RejectionPolicy(SelectiveMetric):
+    """[`rejection_policy`][lightning_ood.functional.rejection_policy] over all updates."""
+
+    def __init__(
+        self,
+        *,
+        threshold: float | None = None,
+        coverage: float | None = None,
+        risk: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        selective.check_policy(threshold, coverage, risk)
+        super().__init__(**kwargs)
+        self.target = {"threshold": threshold, "coverage": coverage, "risk": risk}
+
+    def _evaluate(self, state: State) -> selective.Rejection:
+        return selective.rejection_policy(*self._rows(state), **self.target)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        policy = self.compute() if val is None else val
+        return self._plot({"coverage": policy.coverage, "risk": policy.risk}, ax)

@@ -1,0 +1,1 @@
+"""Reading features and logits from a model, with torch alone."""

@@ -1,0 +1,105 @@
+"""The usual layouts of a batch and of a model's output."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_INPUT_KEYS = ("x", "image", "images", "img", "pixel_values", "input", "inputs", "features")
+_WHOLE_BATCH_NAMES = ("batch", "sample", "example")
+
+FORWARD_HINT = "Say how to call the model with `forward=lambda module, batch: ...`."
+
+
+def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
+    """Every tensor in a nested value, by its path, such as `logits` or `0`."""
+    if isinstance(value, Tensor):
+        return {path: value}
+    if isinstance(value, Distribution):
+        names = ("logits",) if hasattr(value, "logits") else ("mean", "variance")
+        value = {name: getattr(value, name) for name in names}
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = vars(value)
+    elif isinstance(value, tuple | list):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return {}
+    parts = (tensors_in(part, f"{path}.{key}" if path else str(key)) for key, part in value.items())
+    return {path: tensor for part in parts for path, tensor in part.items()}
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    return next((tensor for tensor in tensors_in(value).values() if tensor.ndim), None)
+
+
+def attention_mask(named: Any) -> Tensor | None:
+    """A `[rows, tokens]` tensor that goes by the name of an attention mask."""
+    for path, tensor in tensors_in(named).items():
+        if path.rpartition(".")[2] in ("attention_mask", "mask") and tensor.ndim == 2:
+            return tensor
+    return None
+
+
+def usual_targets(batch: Any) -> Any:
+    """The second item, or the entry under a usual key; None in an unlabelled batch."""
+    if isinstance(batch, Mapping):
+        return next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    if not isinstance(batch, Sequence) or not batch:
+        return None
+    if len(batch) == 1:
+        return usual_targets(batch[0]) if isinstance(batch[0], Mapping) else None
+    inputs, targets = batch[:2]
+    tensors = isinstance(inputs, Tensor) and isinstance(targets, Tensor)
+    if (
+        len(batch) > 2
+        and tensors
+        and inputs.shape == targets.shape
+        and inputs.shape[1:].numel() > 1
+    ):
+        raise ValueError(
+            f"The batch has {len(batch)} items and the second is shaped like the first, so it may "
+            "be a mask or another view. Say which is the target with `get_labels=lambda batch: "
+            f"...`. {FORWARD_HINT}"
+        )
+    return targets
+
+
+def usual_forward(module: nn.Module, batch: Any) -> Any:
+    """`module(x)` for `x` or `(x, y, ...)`; for a mapping, what `forward`'s signature takes."""
+    if type(module).forward.__qualname__ in ("LightningModule.forward", "_forward_unimplemented"):
+        raise ValueError(f"{type(module).__name__} has no `forward` method. {FORWARD_HINT}")
+    signature = inspect.signature(type(module).forward)
+    inputs = batch[0] if isinstance(batch, Sequence) else batch
+    args, kwargs = (
+        _from_mapping(signature, inputs) if isinstance(inputs, Mapping) else ([inputs], {})
+    )
+    try:
+        signature.bind(module, *args, **kwargs)
+    except TypeError as error:
+        raise ValueError(
+            f"The batch does not fit `{type(module).__name__}.forward`: {error}. {FORWARD_HINT}"
+        ) from None
+    return module(*args, **kwargs)
+
+
+def _from_mapping(signature: inspect.Signature, batch: Mapping) -> tuple[list, dict[str, Any]]:
+    parameters = list(signature.parameters.values())[1:]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p.name for p in named if p.default is p.empty]
+    inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
+    if len(required) == 1 and required[0] not in batch:
+        usual = [key for key in _INPUT_KEYS if key in inputs] or list(inputs)
+        if len(usual) > 1 or required[0] in _WHOLE_BATCH_NAMES:
+            return [batch], {}
+        return [inputs[key] for key in usual], {
+            p.name: inputs[p.name] for p in named if p.name in inputs
+        }
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        inputs = {p.name: inputs[p.name] for p in named if p.name in inputs}
+    return [], inputs | {name: batch[name] for name in required if name in batch}

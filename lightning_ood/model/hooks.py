@@ -1,0 +1,120 @@
+"""Watching a model's submodules, and leaving no trace."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_ood.functional.numerics import SharedSetting
+
+Tap = Callable[[tuple, dict[str, Any], Any], Any]
+"""`(args, kwargs, output) -> what to keep`. It must copy, as a later layer may work in place."""
+
+_registering = threading.Lock()
+
+# Hooks that are added after a module was compiled never fire in its compiled code.
+uncompiled = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
+
+
+def plain_name(name: str) -> str:
+    """Without the level that `torch.compile` inserts."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def submodules(model: nn.Module) -> dict[str, nn.Module]:
+    """By name. The model itself is `""`."""
+    return {plain_name(name): part for name, part in model.named_modules(remove_duplicate=False)}
+
+
+def ancestors(name: str) -> list[str]:
+    """The names of the modules from the model down to `name` itself."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def is_compiled(model: nn.Module) -> bool:
+    marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")
+    return any(getattr(part, mark, None) is not None for part in model.modules() for mark in marks)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode. Each submodule gets its own mode back, so a frozen BatchNorm stays frozen."""
+    modes = [(part, part.training) for part in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def dropout_layers(model: nn.Module) -> list[nn.Module]:
+    kinds = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+    return [part for part in model.modules() if isinstance(part, kinds) and part.p]
+
+
+@contextmanager
+def dropping(model: nn.Module) -> Iterator[None]:
+    """With dropout active on this thread alone, which switching the model's mode would not be."""
+    thread = threading.get_ident()
+
+    def drop(layer: nn.Module, _: tuple, output: Any) -> Any:
+        twin = copy(layer)
+        twin.training = True
+        return twin.forward(output) if threading.get_ident() == thread else None
+
+    with ExitStack() as hooks:
+        with _registering:
+            for layer in dropout_layers(model):
+                hooks.enter_context(layer.register_forward_hook(drop))
+        yield
+
+
+class Recording:
+    """Inside `with`, keeps what each tap makes of its module's calls on this thread.
+
+    Args:
+        taps: By any key, a module and its tap.
+        before: The keys whose taps run before their module, with None as its output.
+    """
+
+    def __init__(self, taps: Mapping[Any, tuple[nn.Module, Tap]], before: Any = ()) -> None:
+        self.kept: dict[Any, list[Any]] = defaultdict(list)
+        self._taps, self._before = taps, before
+        self._thread: int | None = None
+
+    def __enter__(self) -> "Recording":
+        self._thread = threading.get_ident()
+        # Outside the compiler's sight, so that a hook cannot be traced into the user's graph.
+        keep = self._keep if torch.compiler.is_exporting() else _keep_eagerly.__get__(self)
+        with _registering:  # torch numbers its hooks with an unguarded counter.
+            self._handles = [
+                (
+                    module.register_forward_pre_hook
+                    if key in self._before
+                    else module.register_forward_hook
+                )(partial(keep, key), with_kwargs=True)
+                for key, (module, _) in self._taps.items()
+            ]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread = None
+        for handle in self._handles:
+            handle.remove()
+
+    def _keep(
+        self, key: Any, _: nn.Module, args: tuple, kwargs: Any = None, output: Any = None
+    ) -> None:
+        if threading.get_ident() == self._thread:
+            self.kept[key].append(self._taps[key][1](args, kwargs, output))
+
+
+_keep_eagerly = torch.compiler.disable(Recording._keep)

@@ -1,0 +1,68 @@
+"""The statistic interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from lightning_ood.rows import Rows
+
+MAX_BYTES = 2**31
+
+
+@dataclass(eq=False)
+class Statistic(ABC):
+    """A summary of rows whose size does not grow with them, and which merges exactly.
+
+    A subclass is a dataclass whose fields are its options. Its other attributes are its state.
+    """
+
+    @property
+    def key(self) -> Hashable:
+        """Statistics with equal keys are computed once."""
+        return type(self), *(getattr(self, option.name) for option in fields(self))
+
+    @property
+    def needs_logits(self) -> bool:
+        return False
+
+    def check_size(self, width: int, classes: int) -> None:  # noqa: B027
+        """Refuse features that would not fit in memory, before any work is done."""
+
+    @abstractmethod
+    def update(self, rows: Rows) -> None:
+        """Add a block of rows. Copy any tensor that you keep."""
+
+    @abstractmethod
+    def merge(self, other: Self) -> None:
+        """Add the rows that `other` has seen, and leave it as it is."""
+
+    def to(self, device: torch.device | str) -> Self:
+        vars(self).update(moved(vars(self), device))
+        return self
+
+
+def moved(value: Any, device: torch.device | str) -> Any:
+    """`value`, with every tensor in it on `device`. Statistics move in place."""
+    return apply_to_collection(value, (Tensor, Rows, Statistic), lambda part: part.to(device))
+
+
+def require_room(size: int, what: str, way_out: str) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"{what} would need {size / 2**30:,.1f} GiB, above the limit of "
+            f"{MAX_BYTES // 2**30} GiB. {way_out}"
+        )
+
+
+def spread_over(table: Tensor, classes: Tensor, all_classes: Tensor) -> Tensor:
+    """A table with a row for each of `classes`, widened with zeros to `all_classes`."""
+    if len(classes) == len(all_classes):
+        return table
+    wide = table.new_zeros(len(all_classes), *table.shape[1:])
+    wide[torch.searchsorted(all_classes, classes)] = table
+    return wide

@@ -1,0 +1,123 @@
+"""Each feature's moments within each class, which is all that credibility needs."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lightning_ood.functional.numerics import tiles
+from lightning_ood.rows import Rows
+from lightning_ood.statistics.base import Statistic, spread_over
+from lightning_ood.statistics.moments import Moments
+
+_MOMENTS_STATE = ("classes", "counts", "origin", "offsets", "scatter")
+
+
+class Marginals(Statistic):
+    """Per class and feature, the mean and the sums of 2nd to 4th powers about it, in float64.
+
+    Args:
+        groups: Sets of features whose covariance within each class is kept too.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[int]] = ()) -> None:
+        self.groups = [list(group) for group in groups]
+        self.covariances = [Moments(spread="class") for _ in groups]
+        self.classes = torch.empty(0, dtype=torch.long)
+        self.counts = torch.empty(0)
+        self.table = torch.empty(0)  # [classes, 4, features]
+
+    @property
+    def means(self) -> Tensor:
+        return self.table[:, 0]
+
+    @property
+    def variances(self) -> Tensor:
+        return self.table[:, 1] / self.counts[:, None]
+
+    @property
+    def kurtoses(self) -> Tensor:
+        """NaN for a constant feature."""
+        return self.table[:, 3] / self.counts[:, None] / self.variances**2
+
+    def update(self, rows: Rows) -> None:
+        self.add(rows.features, rows.columns.get("labels"))
+
+    def add(self, values: Tensor, labels: Tensor | None = None) -> None:
+        if labels is None:
+            labels = values.new_zeros(len(values), dtype=torch.long)
+        for tile in tiles(*values.shape, budget=2**21):
+            self._pool(*_summarise(values[tile].double(), labels[tile]))
+        for group, moments in zip(self.groups, self.covariances, strict=True):
+            moments.add(values[:, group], labels)
+
+    def merge(self, other: Self) -> None:
+        if len(other.classes):
+            self._pool(other.classes, other.counts, other.table)
+        for moments, theirs in zip(self.covariances, other.covariances, strict=True):
+            moments.merge(theirs)
+
+    def among(self, classes: Tensor) -> "Marginals":
+        """Of these classes alone, and without groups."""
+        kept = torch.isin(self.classes, classes)
+        return Marginals.of_tensors([self.classes[kept], self.counts[kept], self.table[kept]], ())
+
+    def tensors(self) -> list[Tensor]:
+        """The whole state, for `of_tensors`."""
+        grouped = [getattr(each, name) for each in self.covariances for name in _MOMENTS_STATE]
+        return [self.classes, self.counts, self.table, *grouped]
+
+    @classmethod
+    def of_tensors(cls, tensors: Sequence[Tensor], groups: Sequence[Sequence[int]]) -> Self:
+        """From copies of `tensors`. With none it is empty."""
+        marginals = cls(groups)
+        if tensors:
+            copies = (tensor.clone() for tensor in tensors)
+            marginals.classes, marginals.counts, marginals.table = (next(copies) for _ in range(3))
+            for moments in marginals.covariances:
+                vars(moments).update({name: next(copies) for name in _MOMENTS_STATE})
+        return marginals
+
+    def _pool(self, classes: Tensor, counts: Tensor, table: Tensor) -> None:
+        if not len(self.classes):
+            self.classes, self.counts, self.table = classes, counts.clone(), table.clone()
+            return
+        known = torch.cat([self.classes, classes]).unique()
+        self.counts = spread_over(self.counts, self.classes, known)
+        self.table = spread_over(self.table, self.classes, known)
+        self.classes = known
+        places = torch.searchsorted(known, classes)
+        for tile in tiles(len(places), table.shape[2], budget=2**16):
+            index = places[tile]
+            old, old_count = self.table[index], self.counts[index, None]
+            new, new_count = table[tile], counts[tile, None]
+            mean = old[:, 0] + (new[:, 0] - old[:, 0]) * (new_count / (old_count + new_count))
+            sums = _about(mean, old, old_count) + _about(mean, new, new_count)
+            self.table[index] = torch.cat([mean[:, None], sums], 1)
+        self.counts[places] += counts
+
+
+def _summarise(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
+
+    def sums(terms: Tensor) -> Tensor:
+        return values.new_zeros(len(classes), values.shape[1]).index_add_(0, inverse, terms)
+
+    # Measured from the first row, a constant feature keeps exactly its value and no variance.
+    residuals = values - values[0]
+    offsets = sums(residuals) / counts[:, None]
+    residuals -= offsets[inverse]
+    squares = residuals * residuals
+    powers = [sums(squares), sums(residuals.mul_(squares)), sums(squares.square_())]
+    return classes, counts.double(), torch.stack([values[0] + offsets, *powers], 1)
+
+
+def _about(centre: Tensor, table: Tensor, count: Tensor) -> Tensor:
+    """The sums of powers about another centre, by the binomial theorem."""
+    mean, second, third, fourth = table.unbind(1)
+    shift = mean - centre
+    moved_second = second + count * shift**2
+    moved_third = third + shift * (2 * second + moved_second)
+    moved_fourth = fourth + shift * (3 * third + 3 * shift * second + moved_third)
+    return torch.stack([moved_second, moved_third, moved_fourth], 1)

@@ -1,0 +1,164 @@
+"""Class means and covariances."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from lightning_ood.functional.numerics import inner
+from lightning_ood.rows import Rows
+from lightning_ood.statistics.base import Statistic, require_room, spread_over
+
+_PANEL = 256
+
+
+@dataclass(eq=False)
+class Moments(Statistic):
+    """The count and mean of each class and, if asked for, the covariance about those means.
+
+    Attributes:
+        of: Which attribute of the rows to summarise.
+        by: What makes a class. `"correct"` is the label, over the rightly classified rows.
+            Rows without labels are one class.
+        spread: No covariance, one `"pooled"` over the classes, or one for each `"class"`.
+        classes: `[C]`, sorted.
+        counts: `[C]`, in float64 as everything here is.
+    """
+
+    of: Literal["features", "unit_features", "lengths", "probabilities"] = "features"
+    by: Literal["labels", "predicted", "correct"] = "labels"
+    spread: Literal["pooled", "class"] | None = None
+
+    def __post_init__(self) -> None:
+        self.classes = torch.empty(0, dtype=torch.long)
+        self.counts = torch.empty(0)
+        # Means are kept relative to the first row, so that no digits go to a large common offset.
+        self.origin = torch.empty(0)
+        self.offsets = torch.empty(0)
+        self.scatter = torch.empty(0)  # Only its upper triangle is kept up to date.
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.of == "probabilities" or self.by != "labels"
+
+    @property
+    def means(self) -> Tensor:
+        """`[C, D]`."""
+        return self.origin + self.offsets
+
+    @property
+    def mean(self) -> Tensor:
+        """`[D]`, over all rows."""
+        return self.origin + self.counts @ self.offsets / self.counts.sum()
+
+    @property
+    def covariance(self) -> Tensor:
+        """About the class means, over the number of rows: `[D, D]`, or `[C, D, D]` by class."""
+        rows = self.counts[:, None, None] if self.spread == "class" else self.counts.sum()
+        return self.scatter.triu().add_(self.scatter.triu(1).mT).div_(rows)
+
+    @property
+    def total_covariance(self) -> Tensor:
+        """`[D, D]`, about the mean of all rows. Needs `spread="pooled"`."""
+        between = (self.means - self.mean) * (self.counts / self.counts.sum()).sqrt()[:, None]
+        return self.covariance.addmm_(between.T, between)
+
+    def check_size(self, width: int, classes: int) -> None:
+        if self.spread == "class":
+            require_room(
+                8 * classes * width**2,
+                f"A covariance for each of {classes:,} classes over {width:,} features",
+                "Use a detector with one pooled covariance, such as 'mahalanobis'.",
+            )
+        elif self.spread == "pooled":
+            require_room(
+                8 * width**2,
+                f"A covariance over {width:,} features",
+                "Pool the features, choose a narrower `layer`, or use a detector such as 'knn'.",
+            )
+
+    def update(self, rows: Rows) -> None:
+        values = getattr(rows, self.of)
+        if self.by == "predicted":
+            self.add(values, rows.predicted)
+        elif self.by == "correct":
+            if (right := rows.predicted == rows.labels).any():
+                self.add(values[right], rows.labels[right])
+        else:
+            self.add(values, rows.columns.get("labels"))
+
+    def add(self, values: Tensor, labels: Tensor | None = None) -> None:
+        if labels is None:
+            labels = values.new_zeros(len(values), dtype=torch.long)
+        classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
+        index = self._include(classes, values[0])
+        # float32 products are twice as fast, but blur the zero eigenvalues that few rows leave,
+        # and narrow features cost little either way.
+        rows, width = values.shape
+        if self.spread and (width <= 256 or rows <= width or self.spread == "class"):
+            values = values.double()
+        values = values - self.origin.to(values.dtype)
+        sums = values.new_zeros(len(classes), width).index_add_(0, inverse, values)
+        offsets = sums.double() / counts[:, None]
+        shift, old_share = self._pool(index, counts, offsets)
+        if self.spread:
+            # About this point, the block's own scatter already includes the means' shift.
+            centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
+            self._add_scatter(values.sub_(centres.index_select(0, inverse)), index[inverse])
+
+    def merge(self, other: Self) -> None:
+        if not len(other.classes):
+            return
+        index = self._include(other.classes, other.origin)
+        offsets = other.offsets + (other.origin - self.origin)
+        shift, old_share = self._pool(index, other.counts, offsets)
+        if self.spread == "class":
+            self.scatter[index] += other.scatter
+        elif self.spread:
+            self.scatter += other.scatter
+        if self.spread:
+            self._add_scatter(shift * (old_share * other.counts[:, None]).sqrt(), index)
+
+    def _include(self, classes: Tensor, origin: Tensor) -> Tensor:
+        """Make room for `classes`, and return their rows in the tables."""
+        width = len(origin)
+        known = torch.cat([self.classes.to(classes.device), classes]).unique()
+        self.check_size(width, len(known))
+        if not len(self.classes):
+            self.origin = origin.to(torch.float64, copy=True)
+            self.classes = known[:0]
+            self.counts, self.offsets = self.origin.new_zeros(0), self.origin.new_zeros(0, width)
+            shapes = {None: (0,), "pooled": (width, width), "class": (0, width, width)}
+            self.scatter = self.origin.new_zeros(shapes[self.spread])
+        self.counts = spread_over(self.counts, self.classes, known)
+        self.offsets = spread_over(self.offsets, self.classes, known)
+        if self.spread == "class":
+            self.scatter = spread_over(self.scatter, self.classes, known)
+        self.classes = known
+        return torch.searchsorted(known, classes)
+
+    def _pool(self, index: Tensor, counts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Pool new class means with the old. Returns new minus old, and the old rows' share."""
+        old_share = (self.counts[index] / (self.counts[index] + counts))[:, None]
+        shift = offsets - self.offsets[index]
+        self.counts[index] += counts
+        self.offsets[index] = offsets - old_share * shift
+        return shift, old_share
+
+    def _add_scatter(self, residuals: Tensor, index: Tensor) -> None:
+        if self.spread == "pooled":
+            _add_upper_gram(self.scatter, residuals)
+            return
+        present, counts = index.unique(return_counts=True)
+        groups = residuals[index.argsort()].split(counts.tolist())
+        for row, group in zip(present.tolist(), groups, strict=True):
+            _add_upper_gram(self.scatter[row], group)
+
+
+def _add_upper_gram(total: Tensor, rows: Tensor) -> None:
+    """Add the upper triangle of `rows.T @ rows`, at little over half the whole product's cost."""
+    columns = rows.T.contiguous() if rows.dtype == torch.float32 else rows.T
+    for start in range(0, len(columns), _PANEL):
+        panel = slice(start, start + _PANEL)
+        total[: panel.stop, panel] += inner(columns[: panel.stop], columns[panel])
