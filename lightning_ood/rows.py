@@ -194,6 +194,8 @@ class Head(NamedTuple):
         if features.shape[1] != self.weight.shape[1] or logits.shape[1] != len(self.weight):
             return None
         own, logits = self.to(features.device, features.dtype)(features).double(), logits.double()
+        finite = (own + logits).isfinite().all(1)
+        own, logits = own[finite], logits[finite]
         factor = float((own * logits).sum() / own.square().sum()) if own.any() else 1.0
         if factor <= 0 or (factor * own - logits).norm() > 0.02 * logits.norm():
             return None

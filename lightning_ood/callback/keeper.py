@@ -138,7 +138,7 @@ class Keeper:
                     state = storage.read(path)
                     break
         state = ranks.from_rank(state)
-        return state and DetectorSuite.from_state(state, self.settings.detectors or ())
+        return DetectorSuite.from_state(state, self.settings.detectors or ()) if state else None
 
     def _serves(self, header: dict[str, Any], runner: Runner, weights: Fingerprint) -> bool:
         """Whether a saved fit is for these weights, and agrees with every option that was given."""

@@ -192,7 +192,8 @@ class Share:
         reseed(self.source, ranks.rank())
         loader = _loading(self.source.loader, self._units, self._size)
         done = 0
-        for batch, indices in zip(loader, loader.batch_sampler or loader.sampler, strict=True):
+        drawn = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        for batch, indices in zip(loader, drawn, strict=True):
             count = rows_in(batch)
             known = self.shared and isinstance(indices, list) and len(indices) == count
             yield (

@@ -13,7 +13,7 @@ from lightning_ood.statistics import Moments, Statistic
 
 
 class FeatureNorm(Detector):
-    """How far the features' length is from the usual one, as the size of the log of their ratio.
+    """How far the features' length is from the reference's mean length, as a share of that.
 
     It is weak alone, but sees the huge activations that detectors on unit-length features miss
     and that detectors on logits take for confidence.
@@ -26,7 +26,7 @@ class FeatureNorm(Detector):
         self.usual = moments.mean
 
     def score(self, rows: Rows) -> Tensor:
-        return (rows.lengths[:, 0] / self.usual).clamp_min(1e-6).log().abs()
+        return (rows.lengths[:, 0] / self.usual - 1).abs()
 
     def suits(self, rows: Rows) -> bool:
         """Not after a normalisation, where the length varies by little more than rounding."""

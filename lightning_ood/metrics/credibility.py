@@ -106,7 +106,7 @@ class Credibility(MergingMetric):
         ]
         if len(widths := {table.shape[-1] for table in tables}) > 1:
             raise ValueError(f"`x` must always have the same number of features, found {widths}.")
-        state = {}
+        state: State = {}
         for side in _SIDES:
             x, y = (
                 joined(first[f"{side}{part}"], second[f"{side}{part}"]) for part in ("_x", "_y")

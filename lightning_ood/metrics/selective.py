@@ -66,7 +66,8 @@ class RejectionPolicy(SelectiveMetric):
         self.target = {"threshold": threshold, "coverage": coverage, "risk": risk}
 
     def _evaluate(self, state: State) -> selective.Rejection:
-        return selective.rejection_policy(*self._rows(state), **self.target)
+        scores, loss = self._rows(state)
+        return selective.rejection_policy(scores, loss, **self.target)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         policy = self.compute() if val is None else val

@@ -38,9 +38,9 @@ def fingerprint(model: nn.Module, *, castable: bool = False) -> Fingerprint:
 def _digest(tensor: Tensor) -> str:
     tensor = tensor.to_dense()
     tensor = tensor.float() if tensor.is_floating_point() else tensor
-    return hashlib.sha256(tensor.reshape(-1).contiguous().view(torch.uint8).numpy()).hexdigest()[
-        :16
-    ]
+    return hashlib.sha256(
+        tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
+    ).hexdigest()[:16]
 
 
 def differences(saved: Mapping[str, str], current: Fingerprint) -> list[str]:

@@ -58,6 +58,7 @@ class GuardedModel(nn.Module):
         self.reader = Reader(model, layout, pool)
         self.compiled = is_compiled(model)
         self.suite = suite
+        self._checked_at = 0
         self._follow_model()
         self.eval()
 
@@ -67,9 +68,8 @@ class GuardedModel(nn.Module):
             raise ValueError(
                 "The model is in training mode, where its scores differ. Call `eval()`."
             )
-        if not exporting and self._changes() != self._checked_at:
-            require_same_weights(self.model, self.suite)
-            self._checked_at = self._changes()
+        if not exporting:
+            self._check_weights()
         with uncompiled if self.compiled and not exporting else nullcontext():
             output, rows = self.reader.run(partial(self.model, *args, **kwargs), [args, kwargs])
         fit = self.suite.fitted
@@ -77,6 +77,7 @@ class GuardedModel(nn.Module):
         return Guarded(output, p_value, p_value <= self.alpha)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._check_weights()
         super()._apply(fn, recurse)
         self._follow_model()
         return self
@@ -87,6 +88,11 @@ class GuardedModel(nn.Module):
         self.suite = self.suite.to(working_device(tensors[0].device) if tensors else "cpu")
         self._watched = [tensor for tensor in tensors if not tensor.is_inference()]
         self._checked_at = self._changes()
+
+    def _check_weights(self) -> None:
+        if self._changes() != self._checked_at:
+            require_same_weights(self.model, self.suite)
+            self._checked_at = self._changes()
 
     def _changes(self) -> int:
         """Grows with every in-place change of the weights, such as `load_state_dict`."""

@@ -78,7 +78,7 @@ class Reader:
         taps: dict[Any, tuple[nn.Module, Tap]] = {}
 
         def note_mask(module: nn.Module, args: tuple, kwargs: dict, _: None) -> None:
-            named = dict(zip(_parameter_names(type(module)), args, strict=False)) | kwargs
+            named = dict(zip(_parameter_names(type(module).forward), args, strict=False)) | kwargs
             masks.append(attention_mask(named))
 
         def from_head(args: tuple, kwargs: dict, output: Tensor) -> tuple[Tensor | None, Tensor]:
@@ -136,7 +136,7 @@ class Reader:
     def rows(self, recording: Recording) -> Rows | None:
         """None unless the recording is of exactly one whole forward pass."""
         layout, kept = self.layout, recording.kept
-        expected = {("head", name): count for name, count in layout.calls.items()}
+        expected: dict[Any, int] = {("head", name): count for name, count in layout.calls.items()}
         expected |= {
             key: 1
             for key, used in (("layer", layout.layer), ("output", layout.output))
@@ -231,5 +231,5 @@ def _copy(values: Tensor) -> Tensor:
 
 
 @cache
-def _parameter_names(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _parameter_names(forward: Callable) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

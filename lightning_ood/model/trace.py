@@ -42,6 +42,8 @@ class LinearCall(NamedTuple):
         if len(values) != len(self.result):
             return False
         ours, theirs = (v.reshape(len(values), -1).double() for v in (self.result, values))
+        finite = theirs.isfinite().all(1)
+        ours, theirs = ours[finite], theirs[finite]
         if all((ours == column[:, None]).all(0).any() for column in theirs.T):
             return True
         ours, theirs = ((v - v.mean(0)) / (v - v.mean(0)).norm(dim=0) for v in (ours, theirs))
@@ -140,4 +142,4 @@ def _close(ours: Tensor, returned: Tensor) -> bool:
     if not returned.is_floating_point():
         return False
     tolerance = 4 * max(torch.finfo(returned.dtype).eps, torch.finfo(torch.float32).eps)
-    return torch.allclose(ours, returned.float(), rtol=tolerance, atol=tolerance * 1e-2 + 1e-6)
+    return torch.allclose(ours, returned.float(), tolerance, tolerance / 100 + 1e-6, equal_nan=True)

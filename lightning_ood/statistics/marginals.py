@@ -47,7 +47,7 @@ class Marginals(Statistic):
     def add(self, values: Tensor, labels: Tensor | None = None) -> None:
         if labels is None:
             labels = values.new_zeros(len(values), dtype=torch.long)
-        for tile in tiles(*values.shape, budget=2**21):
+        for tile in tiles(len(values), values.shape[1], budget=2**21):
             self._pool(*_summarise(values[tile].double(), labels[tile]))
         for group, moments in zip(self.groups, self.covariances, strict=True):
             moments.add(values[:, group], labels)

@@ -38,7 +38,9 @@ def keyed(rows: Rows) -> Rows:
         return rows.replace(keys=scramble(rows.ids))
     bits = rows.any_column.flatten(1).float().view(torch.int32)
     multipliers = _multipliers(bits.shape[1], bits.device)
-    sums = [(bits[tile] * multipliers).sum(1) for tile in tiles(*bits.shape, budget=2**17)]
+    sums = [
+        (bits[tile] * multipliers).sum(1) for tile in tiles(len(bits), bits.shape[1], budget=2**17)
+    ]
     return rows.replace(keys=scramble(torch.cat(sums)))
 
 

@@ -1,0 +1,181 @@
+"""What `test_distributed.py` runs on each rank. Each scenario returns what it found."""
+
+import logging
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+
+from lightning_ood import OODAUROC, DetectorSuite, OODCallback
+from lightning_ood.detectors import KNN, MSP
+from tests import support
+from tests.metric_cases import CASES, IS_OOD, ROWS, SCORES
+from tests.support import CHECKED, FAR, TEST, TRAIN, VAL, Model, loader
+from tests.test_detectors import NearestMean
+
+DEVICES, NODES = map(int, sys.argv[1:3])
+WORLD = DEVICES * NODES
+
+
+def trainer(*callbacks, **options):
+    return support.trainer(*callbacks, devices=DEVICES, num_nodes=NODES, strategy="ddp", **options)
+
+
+class Stream(IterableDataset):
+    def __init__(self, data, sharded):
+        self.rows, self.sharded = list(zip(*data, strict=True)), sharded
+
+    def __iter__(self):
+        return iter(self.rows[dist.get_rank() :: WORLD] if self.sharded else self.rows)
+
+
+def evaluate(test, train=None, val=None, stage="test", callback=(), **options):
+    ood = OODCallback(
+        reference_data=train or loader(*TRAIN),
+        calibration_data=val or loader(*VAL),
+        ood_data={"far": loader(FAR), "one": loader(FAR[:1])},
+        **dict(callback),
+    )
+    model, fitter = Model(), trainer(ood, **options)
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    getattr(fitter, stage)(model, test)
+    return {"scores": ood.scores, "p_values": ood.p_values, "logged": dict(fitter.callback_metrics)}
+
+
+def first(rows):
+    return [part[:rows] for part in TEST]
+
+
+def streams(sharded, rows=77):
+    return evaluate(*(DataLoader(Stream(data, sharded), 8) for data in (first(rows), TRAIN, VAL)))
+
+
+def own_shards():
+    """Two rows on three ranks leave one without a batch."""
+    sampler = range(dist.get_rank(), 2, WORLD)
+    return evaluate(loader(*TEST, sampler=sampler), use_distributed_sampler=False) | {"logged": {}}
+
+
+def ood_label():
+    labels = TEST[1].index_fill(0, torch.tensor([0, 5, 76]), -1)
+    return evaluate(loader(TEST[0], labels), callback={"ood_label": -1})
+
+
+def share_of_the_work():
+    def forward(module, batch):
+        rows.append(len(batch[0]))
+        return module(batch[0])
+
+    rows = []
+    evaluate(loader(*first(3)), loader(*TRAIN, batch_size=2), callback={"forward": forward})
+    return sum(rows)
+
+
+def training():
+    """BatchNorm's buffers differ between ranks, and the best checkpoint is not the last."""
+    best, ood = ModelCheckpoint("run", monitor="epoch"), OODCallback(CHECKED, every_n_epochs=1)
+    model, plain = Model(), Model()
+    for each, callbacks in ((plain, []), (model, [ood, best])):
+        torch.manual_seed(0)
+        trainer(*callbacks, enable_checkpointing=bool(callbacks)).fit(
+            each, loader(*TRAIN), loader(*VAL)
+        )
+    found = {"last": ood.scores["id"], "weights": model.state_dict(), "plain": plain.state_dict()}
+    later, model = OODCallback(), Model()
+    trainer(later).test(model, loader(*TEST), ckpt_path=best.best_model_path)
+    return found | {"best": later.scores["id"], "best_weights": model.state_dict()}
+
+
+def failure(rows):
+    """Only the last rank fails, on a batch of `rows`: 1 in the reference pass, 2 in the test."""
+
+    def get_labels(batch):
+        if dist.get_rank() == WORLD - 1 and len(batch[0]) == rows:
+            raise OSError("only here")
+        return batch[1]
+
+    train = loader(*(part[: 33 * WORLD] for part in TRAIN))
+    try:
+        evaluate(loader(*TEST, batch_size=2), train, train, callback={"get_labels": get_labels})
+    except Exception as error:
+        return str(error)
+    return "no error"
+
+
+def metrics():
+    """The last rank of several never updates."""
+    active, found = max(1, WORLD - 1), {}
+    for name, case in CASES.items():
+        metric = case.make()
+        if dist.get_rank() < active:
+            metric.update(*case.arguments(torch.arange(dist.get_rank(), ROWS, active)))
+        found[name] = metric.compute(), metric.compute()
+    return found
+
+
+def persistent_metric():
+    metric, restored = OODAUROC(), OODAUROC()
+    metric.update(SCORES[dist.get_rank() :: WORLD], IS_OOD[dist.get_rank() :: WORLD])
+    for each in (metric, restored):
+        each.persistent(True)
+    with metric.sync_context():
+        restored.load_state_dict(metric.state_dict())
+    with restored.sync_context():
+        return sum(map(len, restored.scores))
+
+
+def suite_alone():
+    suite, active = DetectorSuite([KNN(bank_size=50), "gmm"]), max(1, WORLD - 1)
+    if dist.get_rank() < active:
+        suite.update(*(part[dist.get_rank() :: active] for part in TRAIN))
+    return suite.fit(across_ranks=True).score(FAR)
+
+
+EXACT = {
+    "uneven": lambda: evaluate(loader(*TEST)),
+    "five_rows": lambda: evaluate(loader(*first(5))),
+    "fewer_rows_than_ranks": lambda: evaluate(loader(*first(2))),
+    "shuffled": lambda: evaluate(
+        loader(*TEST, shuffle=True), loader(*TRAIN, shuffle=True, drop_last=True)
+    ),
+    "subset": lambda: evaluate(
+        *(loader(*data, sampler=SubsetRandomSampler(range(9, 70))) for data in (TEST, TRAIN))
+    ),
+    "no_sampler": lambda: evaluate(loader(*TEST), use_distributed_sampler=False),
+    "own_shards": own_shards,
+    "unsharded_stream": lambda: streams(False),
+    "sharded_stream": lambda: streams(True),
+    "rank_without_rows": lambda: streams(True, 1),
+    "predict": lambda: evaluate([loader(*TEST), loader(FAR)], stage="predict"),
+    "ood_label": ood_label,
+    "detectors": lambda: evaluate(
+        loader(*TEST),
+        callback={
+            "detectors": [KNN(bank_size=50), NearestMean(), MSP(fit_temperature=True), "she"]
+        },
+    ),
+    "suite_alone": suite_alone,
+}
+OTHERS = {
+    "mixed": lambda: evaluate(loader(*TEST), precision="bf16-mixed"),
+    "limited": lambda: evaluate(loader(*TEST, batch_size=4), limit_test_batches=2),
+    "share": share_of_the_work,
+    "training": training,
+    "failure_in_a_pass": lambda: failure(1),
+    "failure_in_the_loop": lambda: failure(2),
+    "metrics": metrics,
+    "persistent": persistent_metric,
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    results = {name: scenario() for name, scenario in EXACT.items()}
+    torch.save(
+        (results, {name: scenario() for name, scenario in OTHERS.items()}), f"{dist.get_rank()}.pt"
+    )
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,122 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
+import pytest
+import torch
+
+from lightning_ood import DetectorSuite, GuardedModel, NotFittedError, OODCallback
+from lightning_ood.detectors import CATALOGUE
+from tests.support import (
+    FAR,
+    TEST,
+    TRAIN,
+    VAL,
+    Model,
+    blobs,
+    by_hand,
+    finished,
+    fit,
+    hooks_on,
+    python,
+)
+
+
+@pytest.fixture
+def served():
+    _, model = fit(OODCallback())
+    return model, DetectorSuite.load("checkpoints/ood.safetensors")
+
+
+def test_gives_the_output_and_the_suites_verdict(served):
+    model, suite = served
+    guarded = GuardedModel(model, suite, alpha=0.2)
+    for each in (guarded, deepcopy(guarded), pickle.loads(pickle.dumps(guarded))):
+        output, p_value, is_ood = each(TEST[0])
+        assert output.equal(model(TEST[0]))
+        assert p_value.equal(suite.p_value(model.features(TEST[0])))
+        assert is_ood.equal(p_value <= 0.2)
+    assert not hooks_on(model)
+
+
+def test_one_row_at_a_time_flags_about_alpha():
+    _, model = fit()
+    guarded = GuardedModel(model, by_hand(model, val=blobs(2000, 7)))
+    flagged = torch.cat([guarded(row[None]).is_ood for row in blobs(600, 8)[0]])
+    assert flagged.float().mean() == pytest.approx(0.05, abs=0.025)
+
+
+def test_a_non_finite_row_is_flagged_alone(served):
+    guarded, x = GuardedModel(*served), TEST[0].clone()
+    x[0, 0], x[1, 1] = torch.nan, torch.inf
+    assert guarded(x).is_ood[:2].all()
+    assert guarded(x).p_value[2:].equal(guarded(TEST[0]).p_value[2:])
+
+
+def test_other_weights_are_refused_now_or_later(served):
+    model, suite = served
+    with pytest.raises(ValueError, match="other weights"):
+        GuardedModel(Model(), suite)
+    guarded = GuardedModel(model, suite)
+    model.load_state_dict(Model().state_dict())
+    for _ in range(2):
+        with pytest.raises(ValueError, match="other weights"):
+            guarded.to("cpu")(FAR)
+
+
+def test_what_is_missing_is_named(served):
+    model, suite = served
+    with pytest.raises(NotFittedError, match="calibrate"):
+        GuardedModel(model, DetectorSuite().fit(*TRAIN))
+    with pytest.raises(ValueError, match="eval"):
+        GuardedModel(model, suite).train()(FAR)
+    headless = DetectorSuite().fit(model.features(TRAIN[0])).calibrate(model.features(VAL[0]))
+    with pytest.raises(ValueError, match="layer="):
+        GuardedModel(model, headless)
+    for place in ({"head": "net.4"}, {"layer": "net.2"}):
+        assert GuardedModel(model, headless, **place)(FAR).p_value.equal(
+            headless.p_value(model.features(FAR))
+        )
+
+
+def test_follows_a_cast_or_a_device_but_keeps_its_precision(served):
+    expected = GuardedModel(*served)(TEST[0]).p_value
+    guarded = GuardedModel(*served).to(torch.bfloat16)
+    assert guarded.suite.detectors["knn"].points.dtype == torch.float32
+    torch.testing.assert_close(guarded(TEST[0].bfloat16()).p_value, expected, atol=0.1, rtol=0)
+    assert guarded.to("meta")(TEST[0].bfloat16().to("meta")).is_ood.is_meta
+    assert served[1].fitted.device.type == "cpu"
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_threads_never_see_each_others_rows(served, compiled):
+    model, suite = served
+    batches = [blobs(5 + seed % 7, seed)[0] * (1 + seed % 3) for seed in range(200)]
+    expected = [suite.p_value(model.features(x)) for x in batches]
+    if compiled:
+        model.net = torch.compile(model.net, backend="eager")
+        model(FAR)
+    guarded = GuardedModel(model, suite)
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda x: guarded(x).p_value, batches))
+    torch.testing.assert_close(found, expected)
+
+
+def test_exports_with_a_dynamic_batch_size_and_every_detector():
+    _, model = fit()
+    names = [name for name in CATALOGUE if name != "mutual_information"]
+    guarded = GuardedModel(model, by_hand(model, names))
+    program = torch.export.export(
+        guarded, (FAR[:4],), dynamic_shapes=[({0: torch.export.Dim("rows")},)]
+    )
+    for x in (TEST[0], FAR[:1], FAR[:3] * torch.nan):
+        torch.testing.assert_close(tuple(program.module()(x)), tuple(guarded(x)), equal_nan=True)
+
+
+def test_serving_does_not_import_lightning():
+    assert (
+        finished(
+            python("-c", "import sys, lightning_ood; print('lightning' in sys.modules)")
+        ).strip()
+        == "False"
+    )
