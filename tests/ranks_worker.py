@@ -18,6 +18,7 @@ from tests.test_detectors import NearestMean
 
 DEVICES, NODES = map(int, sys.argv[1:3])
 WORLD = DEVICES * NODES
+TRAINING, VALIDATION = loader(*TRAIN), loader(*VAL)
 
 
 def trainer(*callbacks, **options):
@@ -32,16 +33,16 @@ class Stream(IterableDataset):
         return iter(self.rows[dist.get_rank() :: WORLD] if self.sharded else self.rows)
 
 
-def evaluate(test, train=None, val=None, stage="test", callback=(), **options):
+def evaluate(test, train=TRAINING, val=VALIDATION, stage="test", callback=(), **options):
     ood = OODCallback(
-        reference_data=train or loader(*TRAIN),
-        calibration_data=val or loader(*VAL),
+        reference_data=train,
+        calibration_data=val,
         ood_data={"far": loader(FAR), "one": loader(FAR[:1])},
         **dict(callback),
     )
     model, fitter = Model(), trainer(ood, **options)
     model.allow_zero_length_dataloader_with_multiple_devices = True
-    getattr(fitter, stage)(model, test)
+    getattr(fitter, stage)(model, test, **({"verbose": False} if stage == "test" else {}))
     return {"scores": ood.scores, "p_values": ood.p_values, "logged": dict(fitter.callback_metrics)}
 
 
@@ -85,7 +86,7 @@ def training():
         )
     found = {"last": ood.scores["id"], "weights": model.state_dict(), "plain": plain.state_dict()}
     later, model = OODCallback(), Model()
-    trainer(later).test(model, loader(*TEST), ckpt_path=best.best_model_path)
+    trainer(later).test(model, loader(*TEST), ckpt_path=best.best_model_path, verbose=False)
     return found | {"best": later.scores["id"], "best_weights": model.state_dict()}
 
 

@@ -238,7 +238,7 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None, "_trained_on": TrainingData()}
+        return vars(self) | {"_run": None}
 
     @property
     def _active(self) -> Run:

@@ -18,13 +18,17 @@ from lightning_ood.suite import DetectorSuite
 
 def fit_best(runner: Runner, sources: Sources, keeper: Keeper, last: DetectorSuite) -> None:
     trainer = runner.trainer
-    paths = [getattr(callback, "best_model_path", "") for callback in trainer.checkpoint_callbacks]
-    folder = keeper.folder(trainer)
-    for path in ranks.from_rank([str(path) for path in dict.fromkeys(paths) if path]):
+    folder = store.folder_of(f"{keeper.folder(trainer)}/file")
+    monitored = {
+        str(callback.best_model_path): callback.monitor is not None
+        for callback in trainer.checkpoint_callbacks
+        if getattr(callback, "best_model_path", None)
+    }
+    for path, is_best in ranks.from_rank(monitored).items():
         with _loaded(runner, path):
             if differences(last.provenance["weights"], fingerprint(runner.module)):
                 keeper.save(runner, keeper.fit(runner, sources).suite, path)
-            elif store.folder_of(path) != store.folder_of(f"{folder}/file"):
+            elif is_best or store.folder_of(path) != folder:  # So that it is always found there.
                 keeper.save(runner, last, path)
 
 

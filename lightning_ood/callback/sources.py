@@ -59,6 +59,9 @@ class TrainingData:
     def __init__(self) -> None:
         self._loaders: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
     def keep(self, trainer: Any) -> None:
         self._loaders[trainer] = trainer.train_dataloader, trainer.val_dataloaders
 

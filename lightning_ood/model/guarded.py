@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import _register_namedtuple
 
 from lightning_ood.checks import working_device
 from lightning_ood.detectors.catalogue import COMBINED
@@ -23,6 +24,10 @@ class Guarded(NamedTuple):
     output: Any
     p_value: Tensor
     is_ood: Tensor
+
+
+# `torch.export.save` refuses a named tuple that is not registered, and has no public way to do it.
+_register_namedtuple(Guarded, serialized_type_name="lightning_ood.Guarded")
 
 
 class GuardedModel(nn.Module):

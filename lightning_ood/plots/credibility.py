@@ -34,7 +34,7 @@ def heatmaps_figure(
     figure, grid = panels(len(names), 5, (2.6, 2.4), sharex=True, sharey=True)
     for axes, surface, name, volume in zip(grid, surfaces, names, volumes, strict=True):
         mesh = axes.pcolormesh(array(means), array(stds), array(surface), vmin=0, vmax=1)
-        axes.set_title(f"{text(name, 16)}: {volume:.2f}", fontsize="medium")
+        axes.set_title(f"{text(name, 14)} (VUS {volume:.2f})", fontsize="medium")
     figure.colorbar(mesh, ax=grid, label="credibility", aspect=30)
     figure.supxlabel("test mean (standardised)", fontsize="medium")
     figure.supylabel("test deviation", fontsize="medium")
