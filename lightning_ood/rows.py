@@ -1,6 +1,6 @@
 """What statistics and detectors see: a batch of rows, and the model's linear head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -49,7 +49,13 @@ class Rows:
         return name in self.columns
 
     def __getitem__(self, index: Tensor | slice) -> "Rows":
-        return Rows(self.task, **{name: column[index] for name, column in self.columns.items()})
+        if isinstance(index, slice):
+            return self._mapped(lambda column: column[index])
+        places = index.nonzero()[:, 0] if index.dtype == torch.bool else index
+        return self._mapped(lambda column: column.index_select(0, places))
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        return Rows(self.task, **{name: change(column) for name, column in self.columns.items()})
 
     @property
     def any_column(self) -> Tensor:
@@ -64,14 +70,10 @@ class Rows:
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Rows":
         """On `device`, and with the floating-point columns as `dtype`."""
-        columns = {
-            name: column.to(device, dtype if column.is_floating_point() else None)
-            for name, column in self.columns.items()
-        }
-        return Rows(self.task, **columns)
+        return self._mapped(lambda c: c.to(device, dtype if c.is_floating_point() else None))
 
     def clone(self) -> "Rows":
-        return Rows(self.task, **{name: column.clone() for name, column in self.columns.items()})
+        return self._mapped(Tensor.clone)
 
     @staticmethod
     def cat(parts: Sequence["Rows"]) -> "Rows":

@@ -60,24 +60,30 @@ class Fit(NamedTuple):
         return Rows(self.example.task, **rows.only(*self.example.columns, "labels").columns)
 
     @exact()
-    def score(self, rows: Rows) -> dict[str, Tensor]:
-        """Float32 scores by detector, on the rows' device. A non-finite row scores infinity."""
+    def score(self, rows: Rows, *, checked: bool = False) -> dict[str, Tensor]:
+        """Float32 scores by detector, on the rows' device.
+
+        A non-finite row scores infinity. Rows that were `checked` to be finite skip that pass.
+        """
         device, shape = rows.any_column.device, rows.any_column.shape
         rows = rows.pixels() if rows.task == "segmentation" else rows.only(*OUTPUTS)
         width = sum(column.shape[1:].numel() for column in self.example.columns.values())
-        parts = [self._score(rows[tile]) for tile in tiles(rows.any_column.shape[0], width, 2**21)]
+        parts = [
+            self._score(rows[tile], checked)
+            for tile in tiles(rows.any_column.shape[0], width, 2**21)
+        ]
         scores = torch.cat(parts, 1).to(device)
         if rows.task == "segmentation":
             scores = scores.unflatten(1, (shape[0], *shape[2:]))
         return dict(zip([*self.detectors, COMBINED], scores.unbind(), strict=True))
 
-    def _score(self, rows: Rows) -> Tensor:
+    def _score(self, rows: Rows, checked: bool) -> Tensor:
         rows = rows.to(self.device, self.example.any_column.dtype)
-        finite = rows.finite
+        finite = checked or rows.finite
         if any(set(d.needs) - {"features", "labels"} for d in self.detectors.values()):
             rows = rows.with_logits(self.head)
         scores = torch.stack([detector.score(rows).float() for detector in self.detectors.values()])
-        scores = torch.where(finite & ~scores.isnan(), scores, torch.inf)
+        scores = torch.where(~scores.isnan() & finite, scores, torch.inf)
         return torch.cat([scores, self.combination(scores)[None]])
 
 

@@ -146,7 +146,7 @@ class DetectorSuite:
         `labels` are only for detectors with `fit_temperature=True`.
         """
         rows = self._as_rows(features, labels, **outputs)
-        return self.calibrate_scores(per_row(self.fitted.score(rows)), rows)
+        return self.calibrate_scores(per_row(self.fitted.score(rows, checked=True)), rows)
 
     @exact()
     def calibrate_scores(self, scores: Mapping[str, Tensor], rows: Rows) -> Self:
@@ -162,7 +162,7 @@ class DetectorSuite:
 
         For segmentation each score is a map, and the other methods judge its mean.
         """
-        return self.fitted.score(self._as_rows(features, **outputs))
+        return self.fitted.score(self._as_rows(features, **outputs), checked=True)
 
     def p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Array | None

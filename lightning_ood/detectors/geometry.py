@@ -20,7 +20,7 @@ class FeatureNorm(Detector):
     """
 
     def statistics(self) -> dict[str, Statistic]:
-        return {"moments": Moments("lengths")}
+        return {"moments": Moments("lengths", by=None)}
 
     def fit(self, moments: Moments) -> None:
         self.usual = moments.mean
@@ -39,7 +39,7 @@ class FDBD(Detector):
     needs = ("features", "head", "softmax")
 
     def statistics(self) -> dict[str, Statistic]:
-        return {"moments": Moments()}
+        return {"moments": Moments(by=None)}
 
     def fit(self, moments: Moments, head: Head) -> None:
         self.mean = moments.mean
@@ -67,7 +67,7 @@ class NCI(Detector):
     needs = ("features", "head", "softmax")
 
     def statistics(self) -> dict[str, Statistic]:
-        return {"moments": Moments()}
+        return {"moments": Moments(by=None)}
 
     def fit(self, moments: Moments, head: Head) -> None:
         self.mean, self.weight = moments.mean, head.weight

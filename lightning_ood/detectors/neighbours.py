@@ -10,7 +10,7 @@ from lightning_ood.detectors.logits import energy
 from lightning_ood.functional.density import Bandwidth, Kernels, check_bandwidth
 from lightning_ood.functional.gaussian import squared_length
 from lightning_ood.functional.neighbours import kth_distance, largest_products
-from lightning_ood.functional.numerics import unit_length
+from lightning_ood.functional.numerics import length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Statistic
 from lightning_ood.statistics.sampling import BANK_SIZE
@@ -43,8 +43,9 @@ class KNN(BankDetector):
         require_count(self.k, "k")
 
     def fit(self, bank: FeatureBank) -> None:
-        features = bank.rows.features
-        points = unit_length(features) if self.normalize else features.clone()
+        points = bank.features()
+        if self.normalize:
+            points /= length(points)[:, None]
         self.centre = points.mean(0)
         self.points = points.sub_(self.centre)
         self.half_norms = -squared_length(self.points) / 2
@@ -68,7 +69,7 @@ class KDE(BankDetector):
         check_bandwidth(self.bandwidth)
 
     def fit(self, bank: FeatureBank) -> None:
-        self.kernels = list(Kernels.fit(bank.rows.features, self.bandwidth))
+        self.kernels = list(Kernels.fit(bank.features(), self.bandwidth))
 
     def score(self, rows: Rows) -> Tensor:
         return -Kernels(*self.kernels).log_density(rows.features)
@@ -87,8 +88,9 @@ class NNGuide(BankDetector):
         require_count(self.k, "k")
 
     def fit(self, bank: FeatureBank, head: Head) -> None:
-        features = bank.rows.features
-        self.points = unit_length(features).mul_(head(features).logsumexp(1, keepdim=True))
+        features = bank.features()
+        confidence = head(features).logsumexp(1)
+        self.points = features.div_(length(features)[:, None]).mul_(confidence[:, None])
 
     def score(self, rows: Rows) -> Tensor:
         guidance = largest_products(rows.unit_features, self.points, self.k)[0].mean(1)

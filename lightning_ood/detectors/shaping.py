@@ -41,7 +41,7 @@ class ReAct(BankDetector, _Reshaping):
 
     def fit(self, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(head)
-        self.cap = quantile(bank.rows.features.flatten(), self.quantile)
+        self.cap = quantile(bank.features().flatten(), self.quantile)
 
     def _reshape(self, features: Tensor) -> Tensor:
         return features.minimum(self.cap)
@@ -62,7 +62,7 @@ class VRA(BankDetector, _Reshaping):
 
     def fit(self, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(head)
-        self.floor, self.cap = quantile(bank.rows.features, [self.lower, self.upper])
+        self.floor, self.cap = quantile(bank.features(), [self.lower, self.upper])
 
     def _reshape(self, features: Tensor) -> Tensor:
         return features.clamp(self.floor, self.cap)
@@ -78,7 +78,7 @@ class DICE(_Reshaping):
         require_fraction(self.quantile, "quantile")
 
     def statistics(self) -> dict[str, Statistic]:
-        return {"moments": Moments()}
+        return {"moments": Moments(by=None)}
 
     def fit(self, head: Head, moments: Moments) -> None:  # type: ignore[override]
         contributions = head.weight * moments.mean

@@ -54,16 +54,19 @@ class Residual(Detector):
 
 
 class ViM(Residual):
-    """The energy plus the residual, scaled to the size of the logits (arXiv:2203.10807)."""
+    """The energy plus the residual, scaled to the size of the logits (arXiv:2203.10807).
+
+    That scale comes from a sample of 4,096 reference rows.
+    """
 
     name = "vim"
 
     def statistics(self) -> dict[str, Statistic]:
-        return super().statistics() | {"bank": FeatureBank()}
+        return super().statistics() | {"bank": FeatureBank(4096)}
 
     def fit(self, moments: Moments, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(moments, head)
-        features = bank.rows.features
+        features = bank.features()
         residual = self._residual(features).mean().clamp_min(1e-6 * length(features).mean())
         # With negative logits the paper's ratio would turn the residual's direction round.
         self.alpha = head(features).amax(1).mean().abs() / residual

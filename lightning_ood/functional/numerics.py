@@ -97,11 +97,6 @@ def sort(values: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
 
 
-def unit_length(rows: Tensor) -> Tensor:
-    """Each row over its length. An all-zero row stays zero."""
-    return rows / length(rows)[:, None]
-
-
 def length(rows: Tensor) -> Tensor:
     """Each row's Euclidean length, kept just above zero so that it can divide."""
     return torch.linalg.vector_norm(rows, dim=-1).clamp_min(1e-30)

@@ -47,8 +47,7 @@ class Marginals(Statistic):
     def add(self, values: Tensor, labels: Tensor | None = None) -> None:
         if labels is None:
             labels = values.new_zeros(len(values), dtype=torch.long)
-        for tile in tiles(len(values), values.shape[1], budget=2**21):
-            self._pool(*_summarise(values[tile].double(), labels[tile]))
+        self._pool(*_summarise(values, labels))
         for group, moments in zip(self.groups, self.covariances, strict=True):
             moments.add(values[:, group], labels)
 
@@ -100,17 +99,20 @@ class Marginals(Statistic):
 
 def _summarise(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
-
-    def sums(terms: Tensor) -> Tensor:
-        return values.new_zeros(len(classes), values.shape[1]).index_add_(0, inverse, terms)
-
+    parts = tiles(len(values), values.shape[1], budget=2**17)
+    table = values.new_zeros(4, len(classes), values.shape[1], dtype=torch.float64)
     # Measured from the first row, a constant feature keeps exactly its value and no variance.
-    residuals = values - values[0]
-    offsets = sums(residuals) / counts[:, None]
-    residuals -= offsets[inverse]
-    squares = residuals * residuals
-    powers = [sums(squares), sums(residuals.mul_(squares)), sums(squares.square_())]
-    return classes, counts.double(), torch.stack([values[0] + offsets, *powers], 1)
+    origin = values[0].double()
+    for part in parts:
+        table[0].index_add_(0, inverse[part], values[part].double() - origin)
+    table[0].div_(counts[:, None]).add_(origin)
+    for part in parts:
+        residuals = values[part].double() - table[0].index_select(0, inverse[part])
+        squares = residuals * residuals
+        table[1].index_add_(0, inverse[part], squares)
+        table[2].index_add_(0, inverse[part], residuals.mul_(squares))
+        table[3].index_add_(0, inverse[part], squares.square_())
+    return classes, counts.double(), table.transpose(0, 1)
 
 
 def _about(centre: Tensor, table: Tensor, count: Tensor) -> Tensor:

@@ -20,14 +20,14 @@ class Moments(Statistic):
     Attributes:
         of: Which attribute of the rows to summarise.
         by: What makes a class. `"correct"` is the label, over the rightly classified rows.
-            Rows without labels are one class.
+            With None, or without labels, all rows are one class.
         spread: No covariance, one `"pooled"` over the classes, or one for each `"class"`.
         classes: `[C]`, sorted.
         counts: `[C]`, in float64 as everything here is.
     """
 
     of: Literal["features", "unit_features", "lengths", "probabilities"] = "features"
-    by: Literal["labels", "predicted", "correct"] = "labels"
+    by: Literal["labels", "predicted", "correct"] | None = "labels"
     spread: Literal["pooled", "class"] | None = None
 
     def __post_init__(self) -> None:
@@ -40,7 +40,7 @@ class Moments(Statistic):
 
     @property
     def needs_logits(self) -> bool:
-        return self.of == "probabilities" or self.by != "labels"
+        return self.of == "probabilities" or self.by in ("predicted", "correct")
 
     @property
     def means(self) -> Tensor:
@@ -86,9 +86,14 @@ class Moments(Statistic):
             if (right := rows.predicted == rows.labels).any():
                 self.add(values[right], rows.labels[right])
         else:
-            self.add(values, rows.columns.get("labels"))
+            self.add(values, rows.columns.get("labels") if self.by else None)
 
     def add(self, values: Tensor, labels: Tensor | None = None) -> None:
+        if labels is None and not self.spread:  # One pass, as torch sums in accurate cascades.
+            index = self._include(values.new_zeros(1, dtype=torch.long), values[0])
+            count = index.new_full((1,), len(values))
+            self._pool(index, count, values.mean(0, keepdim=True) - self.origin)
+            return
         if labels is None:
             labels = values.new_zeros(len(values), dtype=torch.long)
         classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)

@@ -29,7 +29,7 @@ class Reference(Statistic):
         self.buffer = Buffer(BLOCK)
         self.held: list[Rows] = []
         self.waiting: list[Rows] = []  # For a head, which a stream may name only at the fit.
-        if "features" in first:
+        if "features" in first and self.statistics:
             classes = len(first.labels.unique()) if "labels" in first else 1
             for statistic in self.statistics.values():
                 statistic.check_size(first.features.shape[1], classes)
@@ -47,6 +47,8 @@ class Reference(Statistic):
                 "can wait for the head. Pass `head=` to `update`."
             )
         self.count += len(rows)
+        if not self.statistics and not self.hold_out:
+            return
         like = self.example.any_column
         for block in self.buffer.push(rows.to(like.device, like.dtype)):
             self._add(block)

@@ -57,57 +57,51 @@ class FeatureBank(Statistic):
     size: int = BANK_SIZE
 
     def __post_init__(self) -> None:
-        self.parts: list[Rows] = []
         self.seen = 0
-        self.ceiling = torch.iinfo(torch.int64).max
+        # Rows stay where they were put in the store, so that taking some in never copies the rest.
+        self.store = torch.empty(0)
+        self.keys = torch.empty(0, dtype=torch.long)
+        self.slots = torch.empty(0, dtype=torch.long)
 
-    @property
-    def rows(self) -> Rows:
-        """The kept rows in key order, so that any prefix is a uniform sample too."""
-        self._trim()
-        keys = self._keys()
-        if len(self.parts) > 1 or not (keys[:-1] <= keys[1:]).all():
-            joined, self.parts = Rows.cat(self.parts), []
-            self.parts = [joined[keys.argsort(stable=True)]]
-        return self.parts[0]
+    def features(self) -> Tensor:
+        """A new tensor of the kept rows in key order, so that any prefix is a sample too."""
+        return self.store.index_select(0, self.slots)
 
     def update(self, rows: Rows) -> None:
-        self.seen += len(rows)
-        self._add(keyed(rows).only("features", "keys"))
+        self._add(keyed(rows).columns["keys"], rows.features, len(rows))
 
     def merge(self, other: Self) -> None:
-        self.seen += other.seen
-        for part in other.parts:
-            self._add(part)
+        if other.seen:
+            self._add(other.keys, other.features(), other.seen)
 
-    def _add(self, rows: Rows) -> None:
-        kept, width = min(self.seen, self.size), rows.features.shape[1]
+    def _add(self, keys: Tensor, features: Tensor, seen: int) -> None:
+        self._make_room(min(self.seen + seen, self.size), features)
+        self.seen += seen
+        old, keys = len(self.keys), torch.cat([self.keys.to(keys), keys])
+        chosen = (
+            _smallest_distinct(keys, self.size)
+            if self.seen > self.size
+            else keys.argsort(stable=True)
+        )
+        enters = chosen >= old
+        slots = torch.empty_like(chosen)
+        slots[~enters] = self.slots.to(keys)[chosen[~enters]]
+        free = keys.new_ones(len(self.store)).index_fill_(0, slots[~enters], 0).nonzero()[:, 0]
+        slots[enters] = free[: int(enters.sum())]
+        self.store.index_copy_(0, slots[enters], features.index_select(0, chosen[enters] - old))
+        self.keys, self.slots = keys[chosen], slots
+
+    def _make_room(self, rows: int, like: Tensor) -> None:
+        width = like.shape[1]
         require_room(
-            4 * kept * width,
-            f"A bank of {kept:,} rows of {width:,} features",
+            like.element_size() * rows * width,
+            f"A bank of {rows:,} rows of {width:,} features",
             "Pool the features, choose a narrower `layer`, or lower the detector's `bank_size`.",
         )
-        if len(wanted := (rows.columns["keys"] <= self.ceiling).nonzero()[:, 0]):
-            self.parts.append(rows[wanted])
-        # Trimming copies the bank, so it waits until enough rows have come to pay for that.
-        if sum(map(len, self.parts)) > 1.2 * self.size:
-            self._trim()
-
-    def _keys(self) -> Tensor:
-        return torch.cat([part.columns["keys"] for part in self.parts])
-
-    def _trim(self) -> None:
-        if self.seen <= self.size:
-            return
-        keys = self._keys()
-        chosen = _smallest_distinct(keys, self.size)
-        if len(chosen) == self.size:
-            self.ceiling = int(keys[chosen[-1]])
-        keep = torch.zeros_like(keys, dtype=torch.bool).index_fill_(0, chosen, True)
-        for place, mask in enumerate(keep.split([len(part) for part in self.parts])):
-            if not mask.all():  # One part at a time, so that the bank is never held twice.
-                self.parts[place] = self.parts[place][mask]
-        self.parts = [part for part in self.parts if len(part)]
+        if rows > len(self.store):
+            wider = like.new_empty(min(self.size, max(rows, 4 * len(self.store))), width)
+            wider[: len(self.store)] = self.store.reshape(-1, width)
+            self.store = wider
 
 
 def split_smallest(rows: Rows, count: int) -> tuple[Rows, Rows]:

@@ -195,7 +195,7 @@ def scores():
             lambda found, _, exact=exact: close(found, exact) + " of float64",
         )
     z = features(10_000, 512, 1)[0]
-    mean, cov = z.mean(0), z.T.cov()
+    mean, cov = z.mean(0), z.T.cov() + 0.01 * torch.eye(512, device=DEVICE)
 
     def scipy_distance(x):
         return cdist(
@@ -443,13 +443,13 @@ def training_step():
             L.LightningModule.__init__(self)
             self.net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 10))
 
-    data = list(images(32, 2)) * 3000
+    data = DataLoader(list(images(32, 2)) * 3000, batch_size=None)
 
     @torch.enable_grad()
     def train(*callbacks):
         trainer(*callbacks, max_epochs=1).fit(Tiny(), data)
 
-    callback = OODCallback(["energy"], reference_data=data[:1])
+    callback = OODCallback(["energy"], reference_data=images(32, 2))
     compare(
         "3,000 training steps of one linear layer",
         partial(train, callback),

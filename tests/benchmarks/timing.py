@@ -1,5 +1,6 @@
 """Timing two calls side by side, and printing the table's rows."""
 
+import ctypes
 import re
 import time
 from pathlib import Path
@@ -15,31 +16,31 @@ def _kilobytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def once(call):
-    """The result, the seconds, and the MB by which the process's memory peaked (Linux)."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before, started = _kilobytes("VmRSS"), time.perf_counter()
+def _timed(call):
+    started = time.perf_counter()
     result = call()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return result, time.perf_counter() - started, (_kilobytes("VmHWM") - before) / 1024
+    return result, time.perf_counter() - started
+
+
+def _first_run(call):
+    """The result, the seconds, and the MB by which the process's memory peaked. Needs glibc."""
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _kilobytes("VmRSS")
+    return *_timed(call), (_kilobytes("VmHWM") - before) / 1024
 
 
 def fastest(calls, seconds=2.0, least=2):
     """For each call its result, best time and peak. They take turns, so that drift hits all."""
-    runs = {name: [once(call)] for name, call in calls.items()}
+    first = {name: _first_run(call) for name, call in calls.items()}
+    times = {name: [run[1]] for name, run in first.items()}
     for turn in range(1, 200):
-        wanted = [
-            name
-            for name, done in runs.items()
-            if (spent := sum(run[1] for run in done)) < seconds or (turn < least and spent < 30)
-        ]
-        for name in wanted:
-            runs[name].append((None, *once(calls[name])[1:]))
-    return {
-        name: (done[0][0], min(run[1] for run in done), max(run[2] for run in done))
-        for name, done in runs.items()
-    }
+        for name, done in times.items():
+            if sum(done) < seconds or (turn < least and sum(done) < 30):
+                done.append(_timed(calls[name])[1])
+    return {name: (result, min(times[name]), peak) for name, (result, _, peak) in first.items()}
 
 
 def close(ours, theirs, tolerance=1e-4):
@@ -64,7 +65,11 @@ def compare(work, ours, peers, agree=None, **options):
     found = fastest({"": ours, **peers}, **options)
     result, seconds, peak = found.pop("")
     name = min(found, key=lambda name: found[name][1], default="")
-    theirs = [duration(found[name][1]), f"{found[name][1] / seconds:.3g}x"] if name else ["", ""]
+    theirs = (
+        [duration(found[name][1]), f"{float(f'{found[name][1] / seconds:.3g}'):,g}x"]
+        if name
+        else ["", ""]
+    )
     agreement = agree(result, found[name][0]) if agree else ""
     cells = [work, duration(seconds), name, *theirs, f"{peak:.0f}", agreement]
     print(f"| {' | '.join(cells)} |", flush=True)
