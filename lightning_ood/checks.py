@@ -81,7 +81,7 @@ def as_labels(value: Any, name: str, rows: int) -> Tensor:
         )
     if labels.ndim == 2 and labels.shape[1] > 1:
         require(
-            is_distribution(labels),
+            are_probabilities(labels).all(),
             f"`{name}` has several columns whose rows do not sum to 1, so they are not soft class "
             "labels. Pass one class a row, or set `task=`.",
         )
@@ -96,10 +96,10 @@ def as_labels(value: Any, name: str, rows: int) -> Tensor:
     return labels.long()
 
 
-def is_distribution(values: Tensor) -> Tensor:
-    """Whether `values` are probabilities over dimension 1, to half precision."""
+def are_probabilities(values: Tensor) -> Tensor:
+    """Where `values` are a distribution over dimension 1, to half precision."""
     values = values.float()
-    return (values >= 0).all() & ((values.sum(1) - 1).abs() < 0.02).all()
+    return (values >= 0).all(1) & ((values.sum(1) - 1).abs() < 0.02)
 
 
 def as_paired(value: Any, name: str, scores: Tensor) -> Tensor:

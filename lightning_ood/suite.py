@@ -1,6 +1,7 @@
 """Any number of detectors, fitted in one pass and calibrated together."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import copy, deepcopy
 from typing import Any, Self
 
@@ -123,7 +124,7 @@ class DetectorSuite:
         """
         reference = self._reference
         head = self._as_head(head) or (reference.head if reference else None)
-        if features is not None or outputs:
+        if any(given is not None for given in (features, *outputs.values())):
             rows = as_rows(self.task, features, labels, **outputs)
             choose(self.wanted, rows, head is not None)
             reference = add_rows(reference, self.wanted, rows, head)
@@ -134,7 +135,8 @@ class DetectorSuite:
             )
         if reference is None:
             raise ValueError("There are no rows to fit on. Pass `features`, or `update` first.")
-        self._fit = fit_detectors(reference, self.wanted, head or reference.head)
+        with ranks.together() if across_ranks else nullcontext():
+            self._fit = fit_detectors(reference, self.wanted, head or reference.head)
         self._reference, self.calibration, self.profile, self.provenance = None, {}, None, {}
         return self
 

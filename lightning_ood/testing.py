@@ -50,7 +50,7 @@ def check_detector(detector: Detector | str) -> None:
         return suite
 
     def scores(suite: DetectorSuite, rows: Tensor = test) -> Tensor:
-        return next(iter(suite.score(**inputs(rows)).values()))  # type: ignore[arg-type]
+        return next(iter(suite.score(**inputs(rows)).values()))
 
     everything = torch.arange(len(train))
     before = test.clone()

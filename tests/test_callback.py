@@ -1,6 +1,7 @@
 """What the callback logs, and from which data."""
 
 import warnings
+from itertools import cycle
 from pathlib import Path
 
 import lightning as L
@@ -184,6 +185,24 @@ def test_ood_label_rows_are_reported_but_never_fitted_or_calibrated_on():
     assert logged["ood_test/unknown/knn/auroc"] > 0.8
 
 
+def test_a_step_that_takes_its_labels_out_of_the_batch():
+    class Popping(Model):
+        def test_step(self, batch):
+            batch.pop().zero_()
+            self(batch[0])
+
+    ood = OODCallback(ood_label=-1)
+    fitter, model = fit(ood, model=Popping())
+    fitter.test(model, loader(TEST[0], TEST[1].index_fill(0, torch.tensor([4]), -1)))
+    assert len(ood.scores["unknown"]["knn"]) == 1
+
+
+def test_an_endless_sampler_does_not_hang():
+    ood, model = OODCallback(CHECKED), Model()
+    trainer(ood, max_steps=5).fit(model, loader(*TRAIN, sampler=cycle(range(203))))
+    assert_scores_match(ood.suite.score(model.features(FAR)), model, FAR)
+
+
 def test_datamodule_and_its_method_names():
     ood, model = OODCallback(CHECKED, ood_data={"far": "far_dataloader"}), Model()
     fitter = trainer(ood)
@@ -214,7 +233,7 @@ def test_batch_scores_in_every_step():
             seen.append(ood.batch_scores()["knn"])
 
     seen, ood = [], OODCallback(CHECKED, every_n_epochs=1)
-    fitter, model = fit(ood, model=Reading())
+    _, model = fit(ood, model=Reading())
     torch.testing.assert_close(
         torch.cat(seen[-4:]), by_hand(model).score(model.features(VAL[0]))["knn"], atol=1e-4, rtol=0
     )

@@ -143,6 +143,20 @@ def test_baseline_is_what_id_data_scores(kl, rows, threshold, tolerance):
     assert result.baseline == pytest.approx(result.score.overall.item(), abs=tolerance)
 
 
+def test_without_labels_both_sets_are_one_class():
+    groups = {"feature_groups": [[0, 1]]}
+    expected = CredibilityProfile.fit(X, 0 * Y, **groups).evaluate(TEST_X, 0 * TEST_Y)
+    for labels in (Y, None):
+        profile = CredibilityProfile.fit(X, labels, **groups)
+        np.testing.assert_allclose(profile.evaluate(TEST_X).matrix, expected.matrix)
+        assert profile.evaluate(TEST_X).baseline.item() == pytest.approx(expected.baseline.item())
+    metric = Credibility(profile=profile)
+    assert metric(TEST_X).item() == pytest.approx(expected.score.overall.item())
+    metric.update(TEST_X, 0 * TEST_Y)
+    with pytest.raises(ValueError, match="every update"):
+        metric.compute()
+
+
 def test_head_importance():
     head = torch.nn.Linear(4, 3)
     expected = head.weight.detach().abs().mean(0).numpy() * X.std(0)
@@ -187,7 +201,6 @@ def test_plots_of_many_classes_show_the_extremes():
         (lambda: CredibilityProfile.fit(X, Y, kl="back"), "kl"),
         (lambda: CredibilityProfile.fit(X, Y, feature_groups=[[0, 1], [1]]), "twice"),
         (lambda: CredibilityProfile.fit(X, Y).evaluate(X, Y + 1), "never seen"),
-        (lambda: CredibilityProfile.fit(X, Y).evaluate(X), "predicted classes"),
         (lambda: CredibilityProfile.fit(X, Y).evaluate(X[:1], Y[:1]), "two or more"),
         (lambda: Credibility(feature_importance=[-1, 1]), "non-negative"),
     ],

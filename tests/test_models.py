@@ -208,7 +208,7 @@ def test_point_regression_with_rescaled_outputs():
 )
 def test_regression_with_a_variance(output):
     model = network(lambda m, x: output(*plain(m, x).unbind(1)), 2)
-    ood, logged = run(model, lambda x, y: (x[:, 0],))
+    _, logged = run(model, lambda x, y: (x[:, 0],))
     mean, log_var = plain(model, TEST[0]).detach().numpy().T
     normal = stats.norm(mean, np.exp(log_var / 2))
     assert logged["id/entropy"] == pytest.approx(normal.entropy().mean(), rel=1e-4)
@@ -249,6 +249,22 @@ def test_ensemble_of_regressors():
     )
     ood, _ = run(model, lambda x, y: (x[:, 0],))
     assert_close(ood.scores["id"]["mutual_information"], model(TEST[0]).var(0, correction=0))
+
+
+def test_an_averaged_ensemble_is_judged_on_the_output_that_it_returns():
+    members = nn.ModuleList(nn.Sequential(body(), nn.Linear(12, 1)) for _ in range(3))
+    model = Wrapper(lambda m, x: 9 * sum(each(x) for each in m.members), members=members)
+    ood, logged = run(model, lambda x, y: (x[:, :1],), head="members.*.1")
+    expected = F.aurc(ood.scores["id"]["combined"], (model(TEST[0]) - TEST[0][:, :1]).square())
+    assert logged["id/combined/aurc"] == pytest.approx(expected.item(), rel=1e-4)
+    assert "mutual_information" in ood.scores["id"]
+
+
+@pytest.mark.parametrize("link", [lambda logit: logit, torch.sigmoid])
+def test_small_logits_are_not_taken_for_probabilities(link):
+    model = network(lambda m, x: link(0.5 + 0.01 * plain(m, x)), 1)
+    ood, _ = run(model, lambda x, y: (y > 0,), layer="body", detectors=["msp"])
+    assert_close(ood.scores["id"]["msp"], -(0.5 + 0.01 * plain(model, TEST[0]))[:, 0].sigmoid())
 
 
 def test_mc_dropout():

@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -6,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from lightning_ood import DetectorSuite, GuardedModel
+from lightning_ood import DetectorSuite, GuardedModel, OODCallback
 from lightning_ood.detectors import CATALOGUE, KNN
-from tests.support import FAR, TRAIN, VAL, Model, python
+from tests.support import FAR, TEST, TRAIN, VAL, Model, loader, python, trainer
 from tests.test_detectors import NearestMean
 
 SAVED = Path(__file__).parent / "saved"
@@ -44,6 +45,20 @@ def test_format_version_1_still_opens():
     }
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
     assert set(suite.detectors) <= set(CATALOGUE)
+
+
+def test_checkpoint_state_of_version_1_still_leads_to_its_fit():
+    shutil.copy(SAVED / "v1-suite.safetensors", "ood.safetensors")
+    checkpoint = {
+        "state_dict": safetensors.torch.load_file(SAVED / "v1-model.safetensors"),
+        "pytorch-lightning_version": "2.6.0",
+        "callbacks": {},
+        "lightning_ood": {"version": 1, "folders": {"ood": [str(Path.cwd())]}},
+    }
+    Path("moved").mkdir()
+    torch.save(checkpoint, "moved/model.ckpt")
+    (logged,) = trainer(OODCallback()).test(Model(), loader(*TEST), ckpt_path="moved/model.ckpt")
+    assert logged["ood_test/id/flagged"] < 0.15
 
 
 def test_own_detector_is_passed_in_and_never_imported():

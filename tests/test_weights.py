@@ -220,11 +220,19 @@ class Normalising(Model):
         return super().loss((batch[0].div_(5), batch[1]))
 
 
+class Bypassing(Model):
+    def forward(self, x):
+        return self.net(x / 5)
+
+    loss = NoForward.loss
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
         (NoForward, {}, "no `forward`"),
         (Normalising, {}, "other inputs"),
+        (Bypassing, {}, "other inputs"),
         (Model, {"layer": "net.22"}, "Did you mean 'net.2'"),
         (Model, {"head": "net.2"}, "ReLU"),
         (Model, {"detectors": ["mutual_information"]}, "needs members"),
@@ -281,6 +289,17 @@ def test_a_failure_at_the_end_leaves_the_weights_whole(checkpointing):
     torch.testing.assert_close(model.state_dict(), last.state_dict(), rtol=0, atol=0)
     (saved,) = Path().rglob("*.ckpt")
     assert torch.load(saved)["global_step"] == (7 if checkpointing else 14)
+
+
+def test_a_best_checkpoint_from_before_a_resume():
+    first = earliest(dirpath="run", save_last=True)
+    fitter, _ = fit(first)
+    fitter.save_checkpoint("resume.ckpt")
+    resumed = trainer(OODCallback(CHECKED), earliest(dirpath="run"), max_epochs=3)
+    resumed.fit(Model(), loader(*TRAIN), loader(*VAL), ckpt_path="resume.ckpt")
+    ood, model = OODCallback(), Model()
+    trainer(ood).test(model, loader(*TEST), ckpt_path=first.best_model_path)
+    assert_scores_match(ood.scores["id"], model, TEST[0])
 
 
 def test_sharded_strategies_are_refused_by_name():

@@ -10,6 +10,7 @@ import pytorch_lightning
 from torch import Tensor
 
 from lightning_ood.callback import display
+from lightning_ood.callback.checkpoints import best_paths
 from lightning_ood.callback.handoff import Handoff
 from lightning_ood.callback.keeper import Keeper
 from lightning_ood.callback.reporting import Report
@@ -21,7 +22,7 @@ from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import resolve
-from lightning_ood.model.discovery import Hints
+from lightning_ood.model.hints import Hints
 from lightning_ood.model.layout import Pool
 from lightning_ood.rows import Task
 from lightning_ood.suite import DetectorSuite
@@ -172,6 +173,9 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
             self._keeper.start_training()
         self._run = Run(trainer, self._keeper, self._trained_on, self._publish)
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._active.inherited = best_paths(trainer)
+
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -201,7 +205,7 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._active.end_batch(batch)
+        self._active.end_batch()
 
     def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
         self._active.end_epoch()
@@ -230,12 +234,10 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         if run is None:
             return
         run.finish()
-        suite = self._keeper.suite = self._keeper.suite and self._keeper.suite.to("cpu")
+        self._keeper.free_device()
         if self._handoff.is_spawned and trainer.local_rank == 0:
             results = list(self._scores.items()), list(self._p_values.items())
-            self._handoff.send(
-                {"suite": suite and suite.state(), "token": self._keeper.token, "results": results}
-            )
+            self._handoff.send({"keeper": self._keeper.state(), "results": results})
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None}
@@ -259,13 +261,5 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def _receive(self) -> None:
         if sent := self._handoff.receive():
-            keeper, state = self._keeper, sent["suite"]
-            own = [
-                *(keeper.settings.detectors or ()),
-                *(keeper.given.detectors.values() if keeper.given else ()),
-            ]
-            keeper.suite, keeper.token = (
-                state and DetectorSuite.from_state(state, own),
-                sent["token"],
-            )
+            self._keeper.restore(sent["keeper"])
             self._scores, self._p_values = map(dict, sent["results"])

@@ -1,7 +1,9 @@
 """Fitting the best checkpoint's weights too, while the training data is still at hand."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -16,42 +18,61 @@ from lightning_ood.statistics import ranks
 from lightning_ood.suite import DetectorSuite
 
 
-def fit_best(runner: Runner, sources: Sources, keeper: Keeper, last: DetectorSuite) -> None:
-    trainer = runner.trainer
-    folder = store.folder_of(f"{keeper.folder(trainer)}/file")
-    monitored = {
+def best_paths(trainer: Any) -> dict[str, bool]:
+    """Each checkpoint callback's best file, and whether a metric chose it."""
+    return {
         str(callback.best_model_path): callback.monitor is not None
         for callback in trainer.checkpoint_callbacks
         if getattr(callback, "best_model_path", None)
     }
-    for path, is_best in ranks.from_rank(monitored).items():
-        with _loaded(runner, path):
+
+
+def fit_best(
+    runner: Runner,
+    sources: Sources,
+    keeper: Keeper,
+    last: DetectorSuite,
+    inherited: Collection[str],
+) -> None:
+    """`inherited` are the files that an earlier run wrote, and a resumed checkpoint names."""
+    folder = store.folder_of(f"{keeper.folder(runner.trainer)}/file")
+    for path, is_monitored in ranks.from_rank(best_paths(runner.trainer)).items():
+        if (saved := _saved_weights(runner.trainer, path, trusted=path not in inherited)) is None:
+            continue
+        with _holding(runner.module, saved):
             if differences(last.provenance["weights"], fingerprint(runner.module)):
                 keeper.save(runner, keeper.fit(runner, sources).suite, path)
-            elif is_best or store.folder_of(path) != folder:  # So that it is always found there.
+            elif is_monitored or store.folder_of(path) != folder:  # So it is always found there.
                 keeper.save(runner, last, path)
 
 
-@contextmanager
-def _loaded(runner: Runner, path: str) -> Iterator[None]:
-    """With a checkpoint's weights in the model. Only rank 0 is sure to see the file."""
-    state: dict[str, Any] = {}
+def _saved_weights(trainer: Any, path: str, trusted: bool) -> dict[str, Any] | None:
+    """Read by rank 0, which alone is sure to see the file. Hyperparameters may be any objects."""
+    saved = None
     with ranks.together():
-        if runner.trainer.is_global_zero:
-            # This run wrote the file, and its hyperparameters may be any objects.
-            io = runner.trainer.strategy.checkpoint_io
-            state = io.load_checkpoint(path, weights_only=False)["state_dict"]
-    saved = {plain_name(name): value for name, value in ranks.from_rank(state).items()}
-    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights(runner.module)}
+        if trainer.is_global_zero:
+            try:
+                content = trainer.strategy.checkpoint_io.load_checkpoint(
+                    path, weights_only=not trusted
+                )
+                saved = {plain_name(name): value for name, value in content["state_dict"].items()}
+            except (FileNotFoundError, UnpicklingError) as error:
+                warnings.warn(f"No OOD fit was made for {path}: {error}", stacklevel=2)
+    return ranks.from_rank(saved)
+
+
+@contextmanager
+def _holding(module: torch.nn.Module, values: dict[str, Any]) -> Iterator[None]:
+    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights(module)}
     try:
-        _assign(runner, saved)
+        _assign(module, values)
         yield
     finally:
-        _assign(runner, own)
+        _assign(module, own)
 
 
 @torch.no_grad()
-def _assign(runner: Runner, values: dict[str, Any]) -> None:
-    for name, tensor in weights(runner.module):
+def _assign(module: torch.nn.Module, values: dict[str, Any]) -> None:
+    for name, tensor in weights(module):
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])

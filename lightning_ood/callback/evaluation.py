@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_ood.callback.findings import Findings
 from lightning_ood.callback.keeper import Keeper, Ready
+from lightning_ood.callback.loaders import real_rows, runs_in_order, samplers_of
 from lightning_ood.callback.reporting import Report
 from lightning_ood.callback.running import Runner
-from lightning_ood.callback.sharding import interleaved, real_rows, runs_in_order, samplers_of
+from lightning_ood.callback.sharding import interleaved
 from lightning_ood.callback.sources import Source, Sources
-from lightning_ood.callback.tally import Findings, Tally, tally_source
+from lightning_ood.callback.tally import Tally, tally_source
 from lightning_ood.callback.watching import Watcher
 from lightning_ood.statistics import ranks
 
@@ -29,7 +31,8 @@ class Evaluation:
         self._failure: Exception | None = None
         self._watcher: Watcher | None = None
         # DDP is about to do the same for good. Otherwise each rank gets its own back at the end.
-        if not getattr(runner.trainer.strategy.model, "broadcast_buffers", False):
+        syncs = getattr(runner.trainer.strategy.model, "broadcast_buffers", sources.stage != "fit")
+        if ranks.world_size() > 1 and not syncs:
             self._held.enter_context(runner.keeping_buffers())
         runner.share_buffers()
         with runner.undisturbing():
@@ -61,7 +64,7 @@ class Evaluation:
             )
         return self._tallies[self._index].score(self._watcher.rows())
 
-    def end_batch(self, batch: Any) -> None:
+    def end_batch(self) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher is None:
             return
@@ -70,7 +73,7 @@ class Evaluation:
                 rows, done = watcher.rows(), self._seen[self._index]
                 real = real_rows(self.sources[self._index].loader)
                 count = len(rows) if real is None else max(0, min(len(rows), real - done))
-                self._tallies[self._index](rows, batch, interleaved(done, count))
+                self._tallies[self._index](rows, watcher.batch, interleaved(done, count))
                 self._seen[self._index] += len(rows)
         except Exception as error:
             if ranks.world_size() == 1:

@@ -1,24 +1,24 @@
 """Fitting and calibrating a suite on the model's present weights."""
 
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import interpolate
 
+from lightning_ood.callback.findings import Findings
 from lightning_ood.callback.intake import Intake
 from lightning_ood.callback.running import Runner, cloned, naming
 from lightning_ood.callback.settings import Settings
 from lightning_ood.callback.sources import Source
-from lightning_ood.callback.tally import Findings
 from lightning_ood.checks import require
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.fitting import choose
 from lightning_ood.model.discovery import discover
-from lightning_ood.model.fingerprint import fingerprint
-from lightning_ood.model.layout import Reader
-from lightning_ood.model.tasks import as_targets, require_known_labels
+from lightning_ood.model.reader import Reader
+from lightning_ood.model.tasks import as_targets, require_usual_targets
 from lightning_ood.rows import Rows, Task
 from lightning_ood.scoring import OUTPUTS
 from lightning_ood.statistics import ranks
@@ -37,14 +37,14 @@ class ReferenceIntake(Intake):
         self.marginals = Marginals()
 
     def _take(self, block: Rows) -> None:
+        require_usual_targets(block)
         if "unknown" in block:
-            dropped = block.columns["unknown"] | block.columns.get("ignored", False)
+            dropped = block.columns["unknown"] | block.columns["ignored"]
             if block.task == "segmentation":
                 dropped = interpolate(dropped[:, None].float(), block.logits.shape[2:])[:, 0]
                 block = block.replace(usable=dropped == 0)
             elif dropped.any() and not len(block := block[~dropped]):
                 return
-        require_known_labels(block)
         require(
             block.finite.all(),
             "The model gave NaN or infinite values for some reference rows. Remove those rows; if "
@@ -65,16 +65,17 @@ def probe(runner: Runner, batch: Any, task: Task | None = None) -> Reader:
     settings, targets = runner.settings, None
     hints = replace(settings.hints, task=settings.hints.task or task)
     if hints.task is None and (found := settings.targets(batch)) is not None:
-        targets = as_targets(found)
-        if targets.ndim == 1 or targets.shape[1:] == (1,):  # These say nothing of the task.
-            targets = targets[(targets != settings.ignore_index).flatten()]
-            targets = (
-                targets
-                if settings.ood_label is None
-                else targets[(targets != settings.ood_label).flatten()]
-            )
+        targets = _without(as_targets(found), {settings.ignore_index, settings.ood_label})
     layout = discover(runner.module, lambda: runner.forward(cloned(batch)), batch, targets, hints)
     return Reader(runner.module, layout, hints.pool)
+
+
+def _without(targets: Tensor, labels: set[float | None]) -> Tensor:
+    """Without the rows that hold only one of these labels, and so say nothing of the task."""
+    rows = torch.atleast_1d(targets)
+    for label in labels - {None}:
+        rows = rows[rows.double().ne(label).unsqueeze(-1).flatten(1).any(1)]
+    return rows
 
 
 def probe_together(runner: Runner, source: Source, task: Task | None = None) -> Reader:
@@ -117,10 +118,6 @@ def fit_suite(runner: Runner, source: Source, task: Task | None) -> tuple[Detect
     marginals = ranks.merged(intake.marginals, runner.device) or Marginals()
     suite = intake.suite.fit(head=intake.head, across_ranks=True).to(runner.device)
     suite.profile = make_profile(runner.settings, reader, marginals.to("cpu"))
-    suite.provenance = {
-        "layout": asdict(reader.layout),
-        "weights": fingerprint(runner.module, castable=True),
-    }
     return suite, reader
 
 

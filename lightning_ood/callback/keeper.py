@@ -6,19 +6,19 @@ import uuid
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-import torch
-
 from lightning_ood import snapshot, storage
 from lightning_ood.callback import store
+from lightning_ood.callback.findings import Findings
 from lightning_ood.callback.fitting import calibrate, fit_suite, make_profile, probe_together
 from lightning_ood.callback.running import Runner
 from lightning_ood.callback.settings import Settings
 from lightning_ood.callback.sources import Source, Sources
-from lightning_ood.callback.tally import Findings, tally_source
+from lightning_ood.callback.tally import tally_source
 from lightning_ood.checks import NotFittedError
 from lightning_ood.model.binding import require_same_weights, saved_layout
 from lightning_ood.model.fingerprint import Fingerprint, differences, fingerprint
-from lightning_ood.model.layout import Layout, Reader
+from lightning_ood.model.layout import Layout
+from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Task
 from lightning_ood.statistics import ranks
 from lightning_ood.suite import DetectorSuite
@@ -55,6 +55,22 @@ class Keeper:
         self.given = self.suite = self.task = None
         self.token = uuid.uuid4().hex
 
+    def free_device(self) -> None:
+        self.suite = self.suite and self.suite.to("cpu")
+
+    def state(self) -> dict[str, Any]:
+        return {"suite": self.suite and self.suite.state(), "token": self.token}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        own = [
+            *(self.settings.detectors or ()),
+            *(self.given.detectors.values() if self.given else ()),
+        ]
+        if state["token"] != self.token:
+            self.start_training()
+        self.token = state["token"]
+        self.suite = state["suite"] and DetectorSuite.from_state(state["suite"], own)
+
     def folder(self, trainer: Any) -> str:
         return self.settings.dirpath or store.default_folder(trainer)
 
@@ -62,7 +78,7 @@ class Keeper:
         weights = fingerprint(runner.module)
         if any(theirs != weights for theirs in ranks.gathered(weights)):
             raise ValueError("The ranks hold different weights, so no one fit can serve them all.")
-        suite = self._remembered(runner, sources, weights) or self._saved(runner, sources, weights)
+        suite = self._remembered(runner, weights) or self._saved(runner, sources, weights)
         if suite is None:
             ready = self.fit(runner, sources)
             if sources.stage != "fit":
@@ -86,8 +102,7 @@ class Keeper:
                 "`suite=`, the path of such a fit."
             )
         suite, reader = fit_suite(runner, reference, self.task)
-        stamp = {"token": self.token, "trained": sources.stage == "fit", "time": time.time()}
-        suite.provenance |= stamp
+        self._bind(suite, reader, trained=sources.stage == "fit")
         return self._calibrated(runner, Ready(suite, reader), held_out)
 
     def save(self, runner: Runner, suite: DetectorSuite, checkpoint: str | None = None) -> None:
@@ -100,20 +115,24 @@ class Keeper:
                 else:
                     suite.save(store.beside(checkpoint, name))
 
-    def _remembered(
-        self, runner: Runner, sources: Sources, weights: Fingerprint
-    ) -> DetectorSuite | None:
-        if (
-            self.suite
-            and self.suite.provenance
-            and not differences(self.suite.provenance["weights"], weights)
-        ):
+    def _bind(self, suite: DetectorSuite, reader: Reader, trained: bool) -> None:
+        suite.provenance = {
+            "layout": asdict(reader.layout),
+            "weights": fingerprint(reader.model, castable=True),
+            "token": self.token,
+            "trained": trained,
+            "time": time.time(),
+        }
+
+    def _remembered(self, runner: Runner, weights: Fingerprint) -> DetectorSuite | None:
+        known = self.suite.provenance if self.suite else {}
+        if known and not differences(known["weights"], weights):
             return self.suite
         if self.given is None:
             return None
         try:
             require_same_weights(runner.module, self.given)
-            if self.suite is not None and self.suite.provenance and not self.given.provenance:
+            if self.suite and not self.given.provenance:
                 require_same_weights(runner.module, self.suite)  # As bound on its first use.
         except ValueError:
             if self.settings.reference_data is None:
@@ -131,12 +150,11 @@ class Keeper:
         folders = [store.folder_of(str(checkpoint))] if checkpoint else []
         folders += [self.folder(runner.trainer), *self.folders]
         with ranks.together():
-            for path, header in (
-                store.saved_fits(folders, self.settings.name) if not ranks.rank() else []
+            fits = () if ranks.rank() else store.saved_fits(folders, self.settings.name)
+            if path := next(
+                (p for p, header in fits if self._serves(header, runner, weights)), None
             ):
-                if self._serves(header, runner, weights):
-                    state = storage.read(path)
-                    break
+                state = storage.read(path)
         state = ranks.from_rank(state)
         return DetectorSuite.from_state(state, self.settings.detectors or ()) if state else None
 
@@ -159,22 +177,16 @@ class Keeper:
         """Apply this callback's options to a suite that was fitted earlier."""
         settings = self.settings
         suite.alpha = settings.alpha or suite.alpha
+        foreign = suite.provenance.get("token") != self.token
         if layout := saved_layout(suite):
             reader = Reader(runner.module, layout, settings.hints.pool)
         else:
-            task = (
-                suite.task
-                if suite.task != "multiclass"
-                or suite.fitted.example.columns.get("logits", torch.empty(0, 0)).shape[1] > 2
-                else None
-            )
+            task = suite.task if "logits" in suite.fitted.example else None
             reader = probe_together(runner, sources.evaluated()[0], task)
-            weights = fingerprint(runner.module, castable=True)
-            suite.provenance = {"layout": asdict(reader.layout), "weights": weights}
+            self._bind(suite, reader, trained=False)
         if suite.profile and settings.feature_importance is not None:
             suite.profile = make_profile(settings, reader, suite.profile.reference)
         held_out = None
-        foreign = suite.provenance.get("token") != self.token
         if not suite.calibration or (foreign and settings.calibration_data is not None):
             with ranks.together():
                 held_out = sources.calibration()
@@ -184,5 +196,6 @@ class Keeper:
         if source is None:
             return ready
         findings = tally_source(runner, source, ready.reader, ready.suite, "id")
-        calibrate(ready.suite, findings[0])
+        with ranks.together():
+            calibrate(ready.suite, findings[0])
         return ready._replace(calibration=(source, findings))

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lightning_ood.callback.findings import Findings, same_rows
 from lightning_ood.callback.keeper import Ready
 from lightning_ood.callback.settings import ID, UNKNOWN
-from lightning_ood.callback.tally import Findings, same_rows
 from lightning_ood.credibility import CredibilityResult
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.functional import augrc, aurc, drift_p_value

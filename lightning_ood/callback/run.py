@@ -32,10 +32,9 @@ class Run:
     ) -> None:
         self.trainer, self.keeper, self.settings = trainer, keeper, keeper.settings
         self.runner = Runner(trainer, self.settings)
-        self.training = trainer.state.fn.value == "fit"
-        self.prefix = (
-            f"{self.settings.name}_{'test' if trainer.state.fn.value == 'test' else 'val'}"
-        )
+        self.stage = trainer.state.fn.value
+        self.training = self.stage == "fit"
+        self.prefix = f"{self.settings.name}_{'test' if self.stage == 'test' else 'val'}"
         self.evaluation: Evaluation | None = None
         self._trained_on, self._publish = trained_on, publish
         self._report: Report | None = None
@@ -43,6 +42,7 @@ class Run:
         self._last_epoch = -1
         self._rehearsed = self._compared = False
         self._comparison: Watcher | None = None
+        self.inherited: dict[str, bool] = {}
 
     @property
     def sources(self) -> Sources:
@@ -78,9 +78,9 @@ class Run:
         elif not self._compared:
             self._start_comparison(batch, index)
 
-    def end_batch(self, batch: Any) -> None:
+    def end_batch(self) -> None:
         if self.evaluation is not None:
-            self.evaluation.end_batch(batch)
+            self.evaluation.end_batch()
         elif self._comparison is not None:
             comparison, self._comparison = self._comparison, None
             comparison.rows()
@@ -118,7 +118,7 @@ class Run:
                 runner.share_buffers()
                 ready = self.keeper.obtain(runner, sources)
                 self.keeper.save(runner, ready.suite)
-                fit_best(runner, sources, self.keeper, ready.suite)
+                fit_best(runner, sources, self.keeper, ready.suite, self.inherited)
                 report = evaluate_after_training(runner, sources, ready)
         except Exception as error:
             self._rescue(error)
@@ -135,22 +135,15 @@ class Run:
         if self._report is None and any(ranks.gathered(False)):
             self._start(combined=False, announce=False)
             self.end_epoch(in_loop=False)
-        loop = getattr(self.trainer, f"{self.trainer.state.fn.value}_loop")
-        if (
-            self._report
-            and self._report.scores
-            and self.trainer.is_global_zero
-            and getattr(loop, "verbose", False)
-        ):
-            print(display.table(self._report))
+        verbose = self.stage != "predict" and getattr(self.trainer, f"{self.stage}_loop").verbose
+        if verbose and self._report and self._report.scores:
+            self.trainer.print(display.table(self._report))
 
     def close(self) -> None:
-        for watching in (
-            self.evaluation and self.evaluation.close,
-            self._comparison and self._comparison.stop,
-        ):
-            if watching:
-                watching()
+        if self.evaluation is not None:
+            self.evaluation.close()
+        if self._comparison is not None:
+            self._comparison.stop()
         self.evaluation = self._comparison = None
 
     def _start(self, combined: bool, announce: bool = True) -> None:
@@ -165,14 +158,19 @@ class Run:
 
     def _start_comparison(self, batch: Any, index: int | None) -> None:
         """Once in training, check that `validation_step` feeds the model as our passes will."""
-        alone = index is not None or len(self.sources.evaluated()) == 1
         if self._is_lazy():
             return
         self._compared = True
-        if alone and self.settings.calibration_data is None:
+        combined = index is None and len(self.sources.evaluated()) > 1
+        if combined or self.settings.calibration_data is not None:
+            return
+        try:
             with self.runner.undisturbing():
                 self._comparison = Watcher(self.runner, probe(self.runner, batch, self.keeper.task))
-            self._comparison.start(batch)
+        except ValueError:  # The first training batch will tell more, or raise this itself.
+            self._compared = self._rehearsed
+            return
+        self._comparison.start(batch)
 
     def _is_lazy(self) -> bool:
         """A pass of ours would then draw the initial weights."""

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +12,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_ood.callback.settings import Settings
-from lightning_ood.callback.sharding import Share, interleaved, peek, rows_in
+from lightning_ood.callback.sharding import interleaved, peek, rows_in, share_of
 from lightning_ood.callback.sources import Source, overrides
 from lightning_ood.checks import working_device
 from lightning_ood.model.batches import usual_forward
 from lightning_ood.model.hooks import evaluating, uncompiled
-from lightning_ood.model.layout import Reader
+from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows
 from lightning_ood.statistics import ranks
 
@@ -96,7 +95,7 @@ class Runner:
             return (self.settings.forward or usual_forward)(self.module, batch)
 
     def read(self, reader: Reader, batch: Any) -> Rows:
-        """The rows of a batch that others use too, and that a model may change in place."""
+        """The model gets a copy, as it may change its input in place or pop the labels."""
         return reader.run(lambda: self.forward(cloned(batch)), batch)[1]
 
     def first_batch(self, source: Source) -> Any:
@@ -108,25 +107,20 @@ class Runner:
         self, source: Source, reader: Reader, consume: Callable[[Rows, Any, Tensor], None]
     ) -> None:
         """Pass this rank's share of the rows, with their ids, and their batch to `consume`."""
-        share = Share(source, self.settings.max_stream_rows)
+        share, length = share_of(source, self.settings.max_stream_rows)
         bar = self.trainer.progress_bar_callback
         shown = bar is not None and bar.is_enabled and self.trainer.is_global_zero
-        # A list hands out the same tensors on every pass.
-        read = (
-            self.read
-            if isinstance(source.loader, list | tuple) or reader.layout.mc_dropout
-            else self._read
-        )
+        stored = isinstance(source.loader, list | tuple)  # Its batches outlive this pass.
 
         def work() -> Iterator[None]:
             done = 0
             with naming(source):
                 for batch, ids in tqdm(
-                    share, f"OOD: {source.name}", share.length, leave=False, disable=not shown
+                    share, f"OOD: {source.name}", length, leave=False, disable=not shown
                 ):
                     expected = rows_in(batch)
-                    batch = self.transfer(batch, source.index)
-                    rows = read(reader, batch)
+                    batch = self.transfer(cloned(batch) if stored else batch, source.index)
+                    rows = self.read(reader, batch)
                     if len(rows) != expected:
                         ids = interleaved(done, len(rows))
                     done += len(rows)
@@ -134,9 +128,6 @@ class Runner:
                     yield
 
         _in_step(work())
-
-    def _read(self, reader: Reader, batch: Any) -> Rows:
-        return reader.run(partial(self.forward, batch), batch)[1]
 
 
 @contextmanager

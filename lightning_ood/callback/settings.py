@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_ood.checks import require_count, require_fraction
 from lightning_ood.detectors import Detector
 from lightning_ood.model.batches import usual_targets
-from lightning_ood.model.discovery import Hints
+from lightning_ood.model.hints import Hints
 
 Data = str | DataLoader | Dataset | Iterable
 ID, UNKNOWN = "id", "unknown"

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ood.callback.settings import ID, Data, Settings
+from lightning_ood.checks import NotFittedError
 from lightning_ood.model.batches import first_tensor
 
 
@@ -167,8 +168,13 @@ class Sources:
             ):
                 return data
         except (AttributeError, TypeError, KeyError, AssertionError):
-            if self.stage == "fit" or owner is not self.trainer.datamodule:
+            if self.stage == "fit":
                 raise
+        if owner is not self.trainer.datamodule:  # Its `setup` could replace the weights.
+            raise NotFittedError(
+                f"`{method}` of the LightningModule fails without `setup('fit')`. Pass the data "
+                "itself as `reference_data=` and `calibration_data=`, or a saved fit as `suite=`."
+            )
         prepared = copy(owner)
         prepared.setup("fit")
         return getattr(prepared, method)()

@@ -1,90 +1,31 @@
-"""What is kept of an evaluated dataset."""
+"""Scoring a dataset, block by block."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from copy import copy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from lightning_ood.callback.findings import Findings, same_rows
 from lightning_ood.callback.intake import Intake
 from lightning_ood.callback.running import Runner, boards
 from lightning_ood.callback.sources import Source
 from lightning_ood.checks import require
+from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.functional.binned import ScoreHistogram
 from lightning_ood.functional.entropy import gaussian_entropy
 from lightning_ood.functional.typicality import gaussian_surprise
 from lightning_ood.model.batches import first_tensor
-from lightning_ood.model.layout import Reader
-from lightning_ood.model.tasks import losses, require_known_labels
+from lightning_ood.model.reader import Reader
+from lightning_ood.model.tasks import losses, require_usual_targets
 from lightning_ood.rows import Rows
 from lightning_ood.scoring import per_row
-from lightning_ood.statistics import Statistic, ranks
-from lightning_ood.statistics.marginals import Marginals
+from lightning_ood.statistics import ranks
 from lightning_ood.suite import DetectorSuite
 
-_PICTURES = 16
 _THUMBNAIL = 64
-
-
-class Findings(Statistic):
-    """A few numbers for each row, moments for credibility, and the most OOD pictures."""
-
-    def __init__(self, detectors: list[str]) -> None:
-        self.detectors = detectors
-        self.parts: list[Rows] = []
-        self.by_prediction, self.by_label = Marginals(), Marginals()
-        self.pictures: list[Rows] = []
-        self.pixels: dict[str, ScoreHistogram] = {}
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
-
-    @property
-    def table(self) -> Rows:
-        """In dataset order, with the columns that every row has."""
-        common = set.intersection(*(set(part.columns) for part in self.parts))
-        table = Rows.cat([part.only(*sorted(common)) for part in self.parts])
-        return table[table.ids.argsort(stable=True)]
-
-    @property
-    def scores(self) -> dict[str, Tensor]:
-        columns = self.table.columns["scores"].T.contiguous()
-        return dict(zip(self.detectors, columns, strict=True))
-
-    def update(self, rows: Rows) -> None:
-        if not len(rows):
-            return
-        self.parts.append(rows.replace(features=None, classes=None, pictures=None, maps=None))
-        if "pictures" in rows:
-            self._keep_worst(rows.only("scores", "ids", "pictures", "maps"))
-        if "features" in rows and len(rows := rows[rows.columns["usable"]]):
-            self.by_prediction.add(rows.features, rows.columns.get("classes"))
-            if "labels" in rows and len(rows := rows[rows.columns["judged"]]):
-                self.by_label.add(rows.features, rows.labels)
-
-    def merge(self, other: Self) -> None:
-        self.parts += other.parts
-        self.by_prediction.merge(other.by_prediction)
-        self.by_label.merge(other.by_label)
-        for pictures in other.pictures:
-            self._keep_worst(pictures)
-        for name, theirs in other.pixels.items():
-            self.pixels[name] = theirs.merged(self.pixels[name]) if name in self.pixels else theirs
-
-    def append(self, other: Self, place: int) -> None:
-        """Merge the rows of the loader at `place`, to come after those of earlier loaders."""
-        shifted = copy(other)
-        shifted.parts = [part.replace(ids=part.ids + (place << 48)) for part in other.parts]
-        self.merge(shifted)
-
-    def _keep_worst(self, rows: Rows) -> None:
-        rows = Rows.cat([*self.pictures, rows])
-        self.pictures = [
-            rows[rows.columns["scores"][:, -1].topk(min(_PICTURES, len(rows))).indices]
-        ]
 
 
 class Tally(Intake):
@@ -102,7 +43,7 @@ class Tally(Intake):
         self.fit, self.labels, self.device = suite.fitted, labels, runner.device
         self.wants_pictures = bool(boards(runner.trainer))
         self.head = reader.logit_head()
-        self.known, self.unknown = (Findings([*suite.detectors, "combined"]) for _ in range(2))
+        self.known, self.unknown = (Findings([*suite.detectors, COMBINED]) for _ in range(2))
 
     def score(self, rows: Rows) -> dict[str, Tensor]:
         return self.fit.score(
@@ -118,7 +59,8 @@ class Tally(Intake):
         with ranks.together():
             self.flush()
         if may_repeat and ranks.world_size() > 1:
-            first, *others = ranks.gathered(self.known.scores if len(self.known) else None)
+            seen = self.known or self.unknown
+            first, *others = ranks.gathered(seen.scores if seen else None)
             if first and all(other and same_rows(first, other) for other in others):
                 return ranks.from_rank((self.known.to("cpu"), self.unknown.to("cpu")))
         known, unknown = (ranks.merged(each, self.device) for each in (self.known, self.unknown))
@@ -143,6 +85,8 @@ class Tally(Intake):
         return rows
 
     def _take(self, block: Rows) -> None:
+        if self.labels == "id":
+            require_usual_targets(block)
         scores = self.score(block)
         block = block.with_logits(self.head)
         kept = block.only("ids", "pictures").replace(
@@ -152,9 +96,7 @@ class Tally(Intake):
             self._take_pixels(block, scores, kept)
             return
         unknown = block.columns.get("unknown", torch.zeros_like(block.finite))
-        judged = ~unknown & ~block.columns.get("ignored", unknown)
-        if self.labels == "id":
-            require_known_labels(block[judged].only("labels", "ids"))
+        judged = ~(unknown | block.columns.get("ignored", False) | block.columns.get("odd", False))
         kept = kept.replace(
             features=block.columns.get("features"),
             classes=block.predicted if block.task in ("multiclass", "binary") else None,
@@ -171,7 +113,7 @@ class Tally(Intake):
 
     def _take_pixels(self, block: Rows, maps: Mapping[str, Tensor], kept: Rows) -> None:
         logits = block.logits
-        marked = torch.zeros_like(maps["combined"], dtype=torch.bool)
+        marked = torch.zeros_like(maps[COMBINED], dtype=torch.bool)
         counted = ~marked
         if "targets" in block:
             targets, marked, counted = (block.columns[n] for n in ("targets", "unknown", "ignored"))
@@ -180,12 +122,6 @@ class Tally(Intake):
                 logits = interpolate(logits, targets.shape[1:], mode="bilinear")
                 maps = self.score(Rows(block.task, logits=logits))
             judged = counted & ~marked
-            if self.labels == "id":
-                require(
-                    (targets * judged).amax() < logits.shape[1],
-                    f"Some pixels have a label beyond the {logits.shape[1]} classes. Pass it as "
-                    "`ignore_index=` or, if they are OOD, as `ood_label=`.",
-                )
             wrong = (logits.max(1).indices != targets) & judged
             loss = wrong.flatten(1).sum(1) / judged.flatten(1).sum(1).clamp_min(1)
             kept = kept.replace(
@@ -197,7 +133,7 @@ class Tally(Intake):
                 scores.flatten(), marked.flatten(), counted.flatten()
             )
         if "pictures" in kept:
-            kept = kept.replace(maps=_thumbnails(maps["combined"][:, None])[:, 0])
+            kept = kept.replace(maps=_thumbnails(maps[COMBINED][:, None])[:, 0])
         self.known.update(kept)
 
 
@@ -224,13 +160,3 @@ def _regression_columns(rows: Rows) -> dict[str, Tensor]:
         errors = rows.columns["means"] - rows.columns["targets"]
         columns["surprise"] = gaussian_surprise(errors.square() / rows.variances).sum(1)
     return columns
-
-
-def same_rows(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
-    """Whether two sets of scores come from the same rows, in any order and up to rounding."""
-    pairs = [(first[name].sort().values, second[name].sort().values) for name in first]
-    if len(pairs[0][0]) != len(pairs[0][1]):
-        return False
-    return all(a.equal(b) for a, b in pairs) or any(
-        (a - b).abs().max() < 1e-3 * (a[-1] - a[0]).nan_to_num(0, 0) / 6 for a, b in pairs
-    )

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from lightning_ood.callback.running import Runner, cloned
-from lightning_ood.model.batches import FORWARD_HINT, first_tensor
+from lightning_ood.model.batches import FORWARD_HINT, takes_input
 from lightning_ood.model.hooks import Recording
-from lightning_ood.model.layout import Reader
+from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows
 
 
@@ -26,8 +24,7 @@ class Watcher:
 
     def start(self, batch: Any) -> None:
         self._rows = None
-        # The step may change its batch in place.
-        self._batch = batch if self._trusted else cloned(batch)
+        self.batch = cloned(batch)  # The step may change it in place, or pop its labels.
         if self._trusted is not False:
             self._hooks = [self.reader.recording(batch, source=True)]
             if self._trusted is None:
@@ -52,44 +49,36 @@ class Watcher:
         return self._rows
 
     def _entries(self) -> Recording:
-        """Notes whether a module around the features gets the batch's input untouched."""
-        inputs = first_tensor(self._batch)
+        """Notes whether the step hands the batch's input over where and as our passes do."""
 
         def is_input(args: tuple, kwargs: dict[str, Any], _: None) -> bool:
-            given = first_tensor([args, kwargs])
-            return (
-                inputs is not None
-                and given is not None
-                and given.device == inputs.device
-                and given.equal(inputs)
-            )
+            return takes_input(self.batch, args, kwargs)
 
         # Under DDP the model itself is also called with the step's arguments.
         wrapped = self.runner.trainer.strategy.model is not self.runner.module
-        names = self.reader.route[wrapped:] if self.runner.settings.forward is None else []
+        names = [name for name in self.reader.layout.entries if name or not wrapped]
         return Recording({name: (self.reader.modules[name], is_input) for name in names}, names)
 
     def _own(self) -> Rows:
         with self.runner.undisturbing():
-            return self.runner.read(self.reader, self._batch)
+            return self.runner.read(self.reader, self.batch)
 
     def _agrees(self, seen: Rows) -> bool:
         own = self._rows = self._own()
         if _close(seen, own):
             return True
         comparable = len(seen) == len(own) and self.runner.settings.forward is None
-        if comparable and self._repeats(own):
+        if comparable and self._repeats():
             raise ValueError(
                 "The step gives the model other inputs than `module(x)` does, so a fit would not "
                 f"match it. Does it normalise or reshape the batch first? {FORWARD_HINT}"
             )
         return False
 
-    def _repeats(self, own: Rows) -> bool:
+    def _repeats(self) -> bool:
         """False for a model that is random even in eval mode, whose passes never agree."""
         with self.runner.undisturbing():
-            torch.manual_seed(0)
-            return _close(own, self.runner.read(self.reader, self._batch))
+            return _close(*(self.runner.read(self.reader, self.batch) for _ in range(2)))
 
 
 def _close(first: Rows, second: Rows) -> bool:

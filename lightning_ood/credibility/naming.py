@@ -9,6 +9,9 @@ from torch import Tensor
 
 from lightning_ood.checks import as_finite, as_labels, as_matrix, require_choice
 
+UNLABELLED = -(2**62)
+"""The class of rows that came without labels. No real class has this number."""
+
 Groups = Sequence[Sequence[int | str]]
 
 
@@ -35,8 +38,10 @@ def text_labels(y: Any) -> list[str] | None:
     return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 
-def as_classes(y: Any, rows: int, numbers: Mapping[str, int]) -> Tensor | None:
-    """Class numbers. Labels that are text are looked up in `numbers`."""
+def as_classes(y: Any, x: Tensor, numbers: Mapping[str, int]) -> Tensor:
+    """A class number for each row of `x`. Labels that are text are looked up in `numbers`."""
+    if y is None:
+        return x.new_full((len(x),), UNLABELLED, dtype=torch.long)
     if (labels := text_labels(y)) is not None:
         if not numbers:
             raise ValueError(
@@ -45,7 +50,7 @@ def as_classes(y: Any, rows: int, numbers: Mapping[str, int]) -> Tensor | None:
         for label in set(labels):
             require_choice(label, "y", numbers)
         y = [numbers[label] for label in labels]
-    return None if y is None else as_labels(y, "y", rows)
+    return as_labels(y, "y", len(x)).to(x.device)
 
 
 def as_groups(groups: Groups, names: Sequence[str] | None, width: int) -> list[list[int]]:

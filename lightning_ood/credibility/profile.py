@@ -48,6 +48,7 @@ class CredibilityProfile:
         class_names: Sequence[str] | Mapping[int, str] | None = None,
     ) -> None:
         require_choice(kl, "kl", DIRECTIONS)
+        reference = reference.as_one_class() if _is_unlabelled(reference) else reference
         self.reference, self.kl, self.classes = reference, kl, reference.classes
         width = reference.means.shape[1]
         self.feature_names = None if feature_names is None else list(map(str, feature_names))
@@ -93,9 +94,9 @@ class CredibilityProfile:
         table = naming.as_table(x)
         if texts := sorted(set(naming.text_labels(y) or ())):
             class_names = texts
-        labels = naming.as_classes(y, len(table), {text: n for n, text in enumerate(texts)})
+        labels = naming.as_classes(y, table, {text: n for n, text in enumerate(texts)})
         reference = Marginals(naming.as_groups(feature_groups, feature_names, table.shape[1]))
-        reference.add(table, None if labels is None else labels.to(table.device))
+        reference.add(table, labels)
         return cls(reference, feature_importance, kl, head, feature_names, class_names)
 
     def reweighted(
@@ -111,22 +112,19 @@ class CredibilityProfile:
     def as_data(self, x: Array, y: Array | None) -> tuple[Tensor, Tensor]:
         """Checked features and class numbers, matched to this profile's by name."""
         table = naming.as_table(x, self.feature_names, len(self.scale))
-        if y is None and len(self.classes) > 1:
-            raise ValueError(
-                f"The profile has {len(self.classes)} classes, so `y` is needed. For unlabelled "
-                "rows pass the model's predicted classes."
-            )
-        numbers = {}
-        if naming.text_labels(y):
-            numbers = dict(zip(self.class_names, self.classes.tolist(), strict=True))
-        labels = naming.as_classes(y, len(table), numbers)
-        return table, (self.classes.expand(len(table)) if labels is None else labels).to(
-            table.device
+        numbers = (
+            dict(zip(self.class_names, self.classes.tolist(), strict=True))
+            if naming.text_labels(y)
+            else {}
         )
+        return table, naming.as_classes(y, table, numbers)
 
     @exact()
     def evaluate(self, x: Array, y: Array | None = None) -> CredibilityResult:
-        """Compare a test set, with its true or predicted classes, to the training data."""
+        """Compare a test set to the training data, by its true or predicted classes.
+
+        Without `y`, both sets count as one class.
+        """
         test = Marginals(self.reference.groups)
         test.add(*self.as_data(x, y))
         return self.compare(test)
@@ -134,6 +132,10 @@ class CredibilityProfile:
     @exact()
     def compare(self, test: Marginals) -> CredibilityResult:
         """As `evaluate`, from statistics that were streamed."""
+        if _is_unlabelled(test):
+            whole = self.reference.as_one_class()
+            pooled = CredibilityProfile(whole, self.importance, self.kl, None, self.feature_names)
+            return pooled.compare(test.as_one_class())
         if not (enough := test.counts >= 2).any():
             raise ValueError("No class has two or more test rows, so there is no deviation.")
         if len(unseen := test.classes[~torch.isin(test.classes, self.classes.to(test.classes))]):
@@ -261,6 +263,13 @@ class CredibilityProfile:
         squares = test.counts @ (test.variances + (test.means - centre) ** 2) / test.counts.sum()
         departure = squares.sqrt().where(squares.sqrt() > 2**-23 * centre.abs(), torch.inf)
         return scale.where(scale > 0, departure)
+
+
+def _is_unlabelled(marginals: Marginals) -> bool:
+    unlabelled = bool((marginals.classes == naming.UNLABELLED).any())
+    if unlabelled and len(marginals.classes) > 1:
+        raise ValueError("Pass `y` with every update or with none. Predicted classes will do.")
+    return unlabelled
 
 
 def _floored(covariances: Tensor) -> Tensor:

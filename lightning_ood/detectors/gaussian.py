@@ -77,7 +77,10 @@ class RelativeMahalanobis(_Gaussian):
 
     def fit(self, moments: Moments) -> None:
         super().fit(moments)
-        self.background = self._whiten(moments.total_covariance).matrix
+        total = moments.total_covariance
+        # The same jitter in both, so that a direction in which no row varies cancels.
+        share = float(moments.covariance.trace() / total.trace().clamp_min(1e-300)) or 1.0
+        self.background = whiten(total, self.jitter * share, self.shrinkage).matrix
         self.background_offset = self.background @ (self.centre - moments.mean)
 
     def score(self, rows: Rows) -> Tensor:

@@ -70,11 +70,13 @@ class NCI(Detector):
         return {"moments": Moments(by=None)}
 
     def fit(self, moments: Moments, head: Head) -> None:
-        self.mean, self.weight = moments.mean, head.weight
+        self.mean = moments.mean
+        self.mean_logits = head.weight.double() @ self.mean + head.bias
 
     def score(self, rows: Rows) -> Tensor:
-        centred = rows.features - self.mean
-        along = self.weight.index_select(0, rows.predicted).mul_(centred).sum(1) / length(centred)
+        # The weight times (z - mean) is the logit less the mean's, which saves a product.
+        rise = rows.logits.amax(1) - self.mean_logits.index_select(0, rows.predicted)
+        along = rise / length(rows.features - self.mean).clamp_min(1e-12)
         return -along - self.alpha * rows.features.abs().sum(1) if self.alpha else -along
 
 

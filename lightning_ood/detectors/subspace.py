@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.logits import energy
-from lightning_ood.functional.gaussian import squared_length, whiten
+from lightning_ood.functional.gaussian import squared_length
 from lightning_ood.functional.numerics import inner, length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Moments, Statistic
@@ -86,7 +86,10 @@ class PNML(Detector):
     def fit(self, moments: Moments, head: Head) -> None:
         self.weight, self.bias = head
         second_moment = moments.total_covariance.addr_(moments.mean, moments.mean)
-        self.whitening = whiten(second_moment * moments.counts.sum()).matrix
+        # The pseudo-inverse, without the directions that float32 cannot tell from empty ones.
+        spread, axes = torch.linalg.eigh(second_moment * moments.counts.sum())
+        kept = spread > len(spread) * torch.finfo(torch.float32).eps * spread[-1]
+        self.whitening = (axes[:, kept] * spread[kept].rsqrt()).T.contiguous()
 
     def score(self, rows: Rows) -> Tensor:
         log_p = inner(rows.unit_features, self.weight, self.bias).log_softmax(1)

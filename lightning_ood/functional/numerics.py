@@ -72,6 +72,8 @@ def inner(rows: Tensor, others: Tensor, offset: Tensor | None = None) -> Tensor:
         or rows.shape[0] * others.numel() < 2**23
     ):
         return torch.nn.functional.linear(rows, others, offset)
+    if len(rows) == 1 and torch.backends.mkldnn.is_available():  # Bound by memory, not arithmetic.
+        return torch.nn.functional.linear(rows.to_mkldnn(), others, offset).to_dense()
     if len(rows) >= len(others):
         return _convolve(rows, others, offset)
     products = _convolve(others, rows).T

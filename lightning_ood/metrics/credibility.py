@@ -15,7 +15,6 @@ from lightning_ood.statistics.marginals import Marginals
 from lightning_ood.statistics.reference import BLOCK
 
 _SIDES = ("reference", "test")
-_UNLABELLED = -(2**62)
 
 
 class Credibility(MergingMetric):
@@ -75,17 +74,11 @@ class Credibility(MergingMetric):
                 table, labels = self.profile.as_data(x, y)
             else:
                 table = naming.as_table(x, self._feature_names)
-                classes = naming.as_classes(y, len(table), {})
-                # A number that no class has, so that labelled and unlabelled rows never mix.
-                labels = (
-                    table.new_full((len(table),), _UNLABELLED, dtype=torch.long)
-                    if classes is None
-                    else classes
-                )
+                labels = naming.as_classes(y, table, {})
             side = "reference" if reference else "test"
             batch[f"{side}_x"], batch[f"{side}_y"] = (
                 [table.clone()],
-                [labels.to(table.device, copy=True)],
+                [labels.clone()],
             )
         self._feature_names = self._feature_names or naming.columns_of(x)
 
@@ -138,9 +131,6 @@ class Credibility(MergingMetric):
             raise NotFittedError(
                 "There is no reference. Call `update(x, y, reference=True)` first."
             )
-        classes = torch.cat([reference.classes, test.classes.to(reference.classes)])
-        if (classes == _UNLABELLED).any() and (classes != _UNLABELLED).any():
-            raise ValueError("Pass `y` with every update or with none. Predicted classes will do.")
         names = self._feature_names
         return CredibilityProfile(reference, self.feature_importance, self.kl, None, names).compare(
             test

@@ -38,6 +38,14 @@ def first_tensor(value: Any) -> Tensor | None:
     return next((tensor for tensor in tensors_in(value).values() if tensor.ndim), None)
 
 
+def takes_input(batch: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether a call's first tensor is the batch's own, unchanged."""
+    inputs, given = first_tensor(batch), first_tensor([args, kwargs])
+    if inputs is None or given is None or inputs.device != given.device:
+        return False
+    return inputs.equal(given)
+
+
 def attention_mask(named: Any) -> Tensor | None:
     """A `[rows, tokens]` tensor that goes by the name of an attention mask."""
     for path, tensor in tensors_in(named).items():

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from lightning_ood.model.discovery import Hints
 from lightning_ood.model.fingerprint import differences, fingerprint
+from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import plain_name, submodules
 from lightning_ood.model.layout import Layout
 from lightning_ood.rows import Head

@@ -1,17 +1,17 @@
 """Finding a model's task, head and features from one batch. It checks, and never guesses."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import filter as matching
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_ood.checks import is_distribution, require_choice, require_count
 from lightning_ood.model.batches import FORWARD_HINT, first_tensor
-from lightning_ood.model.hooks import dropout_layers, plain_name, submodules
-from lightning_ood.model.layout import Layout, Pool, Reader
+from lightning_ood.model.hints import Hints
+from lightning_ood.model.hooks import plain_name
+from lightning_ood.model.layout import Layout
+from lightning_ood.model.reader import Reader
 from lightning_ood.model.tasks import infer_task
 from lightning_ood.model.trace import LinearCall, Trace
 from lightning_ood.rows import TASKS, Task
@@ -24,72 +24,19 @@ _VARIANCE_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What the user has said about the model."""
-
-    task: Task | None = None
-    head: str | Sequence[str] | None = None
-    layer: str | None = None
-    pool: Pool | None = None
-    mc_dropout: int = 0
-
-    def __post_init__(self) -> None:
-        if self.task is not None:
-            require_choice(self.task, "task", TASKS)
-        if self.pool is not None and not callable(self.pool):
-            require_choice(self.pool, "pool", ("mean", "first"))
-        if self.mc_dropout:
-            require_count(self.mc_dropout, "mc_dropout", 2)
-
-    @property
-    def pool_name(self) -> str:
-        return "custom" if callable(self.pool) else self.pool or "mean"
-
-    def check(self, model: nn.Module) -> list[str]:
-        """Refuse names that the model lacks. Returns the names of the heads."""
-        modules = submodules(model)
-        if self.layer is not None:
-            require_choice(plain_name(self.layer), "layer", modules)
-        if self.mc_dropout and not dropout_layers(model):
-            raise ValueError("`mc_dropout` needs `nn.Dropout` layers, and the model has none.")
-        linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-        heads = []
-        for given in [self.head] if isinstance(self.head, str) else self.head or []:
-            if not isinstance(given, str):
-                raise ValueError(f"`head` takes the name of a layer, found {type(given).__name__}.")
-            name = plain_name(given)
-            if name in modules and name not in linear:
-                raise ValueError(
-                    f"`head` must name an nn.Linear, but {name!r} is a "
-                    f"{type(modules[name]).__name__}. The last linear layers are {linear[-8:]}; "
-                    "for another kind of head, name the features with `layer=`."
-                )
-            heads += [name] if name in linear else matching(linear, name) or [name]
-            require_choice(heads[-1], "head", linear)
-        return heads
-
-    def allows(self, layout: Layout, model: nn.Module) -> bool:
-        """Whether a saved layout is one that these hints could have led to."""
-        return (
-            self.task in (None, layout.task)
-            and self.check(model) in ([], list(layout.calls))
-            and (self.layer is None or plain_name(self.layer) == layout.layer)
-            and (self.pool is None or self.pool_name == layout.pool)
-            and self.mc_dropout in (0, layout.mc_dropout)
-        )
-
-
 def discover(
     model: nn.Module, forward: Callable[[], Any], batch: Any, targets: Tensor | None, hints: Hints
 ) -> Layout:
     named = hints.check(model)
-    trace = Trace(model, forward, named)
+    trace = Trace(model, forward, batch, named)
     if not trace.outputs:
         raise ValueError(f"The model returned no tensor with rows. {FORWARD_HINT}")
     path, calls, link, stacked = _prediction(trace, named)
     prediction = trace.outputs[path][0] if stacked else trace.outputs[path]
-    task = hints.task or _task(prediction, targets, link, batch, hints)
+    classifies = named or trace.form_of(prediction, "multiclass") != "identity"
+    task = hints.task or _task(
+        prediction, targets, link or ("identity" if classifies else None), batch, hints
+    )
     layer = None if hints.layer is None else plain_name(hints.layer)
     layout = Layout(
         task,
@@ -101,19 +48,16 @@ def discover(
     )
     if task == "segmentation":
         calls, layout.layer = [], None
-        layout.output = path, _form(prediction, task)
+        layout.output = path, trace.form_of(prediction, task)
     elif task == "embedding":
         calls = calls if named else []
         layout.output = None if calls or layer is not None else (path, "identity")
     elif task == "regression":
-        calls = (
-            calls or [call for call in trace.linear if call.holds(prediction, rescaled=True)][-1:]
-        )
-        layout.variance = _variance(trace, path)
-        layout.output = None if len(calls) > 1 and not stacked else (path, "identity")
-        layout.variance = layout.variance if layout.output else None
+        makers = [call for call in trace.linear if call.holds(prediction, rescaled=True)]
+        calls = calls or makers[-1:]
+        layout.output, layout.variance = (path, "identity"), _variance(trace, path)
     elif not calls or (link is None and _is_adjusted(prediction, calls)):
-        layout.output = path, _form(prediction, task)
+        layout.output = path, trace.form_of(prediction, task)
     if not calls and layer is None and task not in ("segmentation", "embedding"):
         raise ValueError(
             f"The model's output is not the result of one nn.Linear. {trace.candidates()}. Name "
@@ -123,6 +67,7 @@ def discover(
     layout.heads = [(call.name, call.call) for call in calls]
     layout.calls = {call.name: trace.calls[call.name] for call in calls}
     _locate_features(layout, trace, prediction, calls)
+    layout.entries = [name for name in layout.route if name in trace.entries]
     return _confirmed(layout, model, forward, batch, hints)
 
 
@@ -174,9 +119,6 @@ def _task(
     reconstructs = inputs is not None and inputs.shape == prediction.shape and targets is None
     if reconstructs and hints.layer is not None:
         return "embedding"
-    link = link or (
-        "identity" if hints.head or _form(prediction, "multiclass") != "identity" else None
-    )
     if reconstructs or (task := infer_task(prediction, targets, link)) is None:
         found = (
             "no targets"
@@ -189,13 +131,6 @@ def _task(
             "`get_labels=lambda batch: ...`."
         )
     return task
-
-
-def _form(prediction: Tensor, task: Task) -> str:
-    """Whether a prediction that no hook explains is probabilities."""
-    if task in ("multiclass", "segmentation") and prediction.shape[1:2] not in ((), (1,)):
-        return "softmax" if is_distribution(prediction) else "identity"
-    return "sigmoid" if ((prediction >= 0) & (prediction <= 1)).all() else "identity"
 
 
 def _variance(trace: Trace, mean_path: str) -> tuple[str, str] | None:

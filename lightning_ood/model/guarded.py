@@ -12,10 +12,11 @@ from torch.utils._pytree import _register_namedtuple
 from lightning_ood.checks import working_device
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.model.binding import layout_without_data, require_same_weights
-from lightning_ood.model.discovery import Hints
 from lightning_ood.model.fingerprint import weights
+from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import is_compiled, uncompiled
-from lightning_ood.model.layout import Pool, Reader
+from lightning_ood.model.layout import Pool
+from lightning_ood.model.reader import Reader
 from lightning_ood.scoring import per_row
 from lightning_ood.suite import DetectorSuite
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ood.checks import as_labels, as_tensor, is_distribution, require
+from lightning_ood.checks import are_probabilities, as_tensor
 from lightning_ood.rows import Rows, Task
 
 _LABELS_HINT = "Say where the targets are with `get_labels=lambda batch: ...`"
@@ -39,7 +39,7 @@ def infer_task(prediction: Tensor, targets: Tensor | None, link: str | None) -> 
         return (
             "multiclass" if whole and not (targets.is_floating_point() and outputs == 2) else None
         )
-    if link != "sigmoid" and is_distribution(values):
+    if link != "sigmoid" and are_probabilities(values).all():
         return "multiclass"
     return "multilabel" if zero_one else "regression" if beyond_unit else None
 
@@ -54,61 +54,72 @@ def as_targets(targets: Any) -> Tensor:
 def with_targets(
     rows: Rows, targets: Any, outputs: int, ood_label: float | None, ignore_index: int
 ) -> Rows:
-    """Add `labels` or `targets`, and the masks `unknown` and `ignored`, as the task reads them."""
-    count = len(rows)
-    if rows.task == "embedding":  # Any classes help, and anything else is none of our business.
-        if (
-            not isinstance(targets, Tensor)
-            or targets.shape != (count,)
-            or targets.is_floating_point()
-        ):
-            return rows
-    elif targets is None:
+    """Add `labels` or `targets`, as the task reads them, and three masks.
+
+    `unknown` has `ood_label`, `ignored` has `ignore_index`, and `odd` is neither but still no
+    target of this task. They are masks, not errors, so that a GPU need not be waited for.
+    """
+    if targets is None or (rows.task == "embedding" and not _are_classes(targets)):
         return rows
-    targets = as_targets(targets).to(rows.any_column.device)
-    widths = {"multiclass": (1, outputs), "multilabel": (outputs,), "regression": (outputs,)}
-    maps = rows.task == "segmentation"
-    targets = targets.squeeze(1) if maps and targets.ndim == rows.logits.ndim else targets
-    fits = (
-        targets.ndim == rows.logits.ndim - 1
-        if maps
-        else targets.shape[1:].numel() in widths.get(rows.task, (1,))
-    )
-    if not fits or targets.shape[:1] != (count,):
+    targets = _shaped(as_targets(targets).to(rows.any_column.device), rows, outputs)
+    unknown = targets == (torch.nan if ood_label is None else ood_label)
+    ignored = targets == ignore_index
+    if rows.task == "segmentation":
+        ignored |= (targets < 0) | ((targets == 255) & (outputs <= 255))
+        odd = targets >= outputs
+        rows = rows.replace(targets=targets.long())
+    else:
+        unknown, ignored = unknown.all(1), ignored.all(1)
+        rows, odd = _read(rows, targets)
+    return rows.replace(unknown=unknown, ignored=ignored & ~unknown, odd=odd & ~ignored & ~unknown)
+
+
+def _are_classes(targets: Any) -> bool:
+    """An encoder's batch may hold anything beside its input, such as a second view."""
+    return isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
+
+
+def _shaped(targets: Tensor, rows: Rows, outputs: int) -> Tensor:
+    """As `[rows, width]`, or for segmentation as maps without a channel."""
+    if rows.task == "segmentation":
+        shaped = targets.squeeze(1) if targets.ndim == rows.logits.ndim else targets
+        fits = shaped.ndim == rows.logits.ndim - 1
+    else:
+        shaped = targets.reshape(*targets.shape[:1], -1)
+        widths = {"multiclass": (1, outputs), "multilabel": (outputs,), "regression": (outputs,)}
+        fits = shaped.shape[-1] in widths.get(rows.task, (1,))
+    if not fits or targets.shape[:1] != (len(rows),):
         raise ValueError(
-            f"Targets of shape {list(targets.shape)} do not fit {count} rows of {outputs} outputs "
-            f"for the task {rows.task!r}. {_LABELS_HINT}, or set `task=`."
+            f"Targets of shape {list(targets.shape)} do not fit {len(rows)} rows of {outputs} "
+            f"outputs for the task {rows.task!r}. {_LABELS_HINT}, or set `task=`."
         )
-    marked = (
-        torch.zeros_like(targets, dtype=torch.bool) if ood_label is None else targets == ood_label
-    )
-    if maps:
-        void = (targets == ignore_index) | (targets < 0) | ((targets == 255) & (outputs <= 255))
-        return rows.replace(targets=targets.long(), unknown=marked, ignored=void & ~marked)
-    targets, unknown = targets.reshape(count, -1), marked.reshape(count, -1).all(1)
-    if rows.task in ("regression", "multilabel"):
-        return rows.replace(targets=targets.to(rows.any_column.dtype), unknown=unknown)
-    ignored = (targets == ignore_index).all(1) & ~unknown
+    return shaped
+
+
+def _read(rows: Rows, targets: Tensor) -> tuple[Rows, Tensor]:
+    values = targets.to(rows.any_column.dtype)
+    if rows.task == "regression":
+        return rows.replace(targets=values), torch.zeros_like(values[:, 0], dtype=torch.bool)
+    if rows.task == "multilabel":
+        return rows.replace(targets=values), (values > 1).any(1)
     if rows.task == "binary":
-        require(
-            ((targets[:, 0].float().abs() <= 1) | unknown | ignored).all(),
-            "A model with one output has targets other than 0 and 1. Set `task='regression'`, or "
-            "name the label of OOD rows with `ood_label=`.",
-        )
-        targets = targets > 0.5
-    elif targets.shape[1] > 1:
-        targets = torch.where((unknown | ignored)[:, None], 1 / outputs, targets)
-    labels = as_labels(targets, "the batch's targets", count)
-    return rows.replace(labels=labels, unknown=unknown, ignored=ignored)
+        return rows.replace(labels=(values[:, 0] > 0.5).long()), ~(values[:, 0].abs() <= 1)
+    if targets.shape[1] > 1:
+        return rows.replace(labels=values.argmax(1)), ~are_probabilities(values)
+    # A negative label usually marks an OOD row, which must not pass for one more ID class.
+    negative = (values[:, 0] < 0) & (rows.task == "multiclass")
+    return rows.replace(labels=targets[:, 0].long()), negative | (values[:, 0].frac() != 0)
 
 
-def require_known_labels(rows: Rows) -> None:
-    """A negative label usually marks an OOD row, which must not pass for one more ID class."""
-    if "labels" in rows and rows.task == "multiclass":
-        require(
-            (rows.labels >= 0).all(),
-            "Some ID rows have a negative label. If those rows are OOD, pass it as `ood_label=`; "
-            "if they are unlabelled, as `ignore_index=`; else map the labels with `get_labels=`.",
+def require_usual_targets(rows: Rows) -> None:
+    """For data that is meant to be ID."""
+    if "odd" in rows and rows.columns["odd"].any():
+        given = rows.columns.get("labels", rows.columns.get("targets"))
+        assert given is not None
+        raise ValueError(
+            f"Some ID rows have targets that do not fit the task {rows.task!r}; one reads as "
+            f"{given[rows.columns['odd']][0].tolist()}. If it marks OOD, pass it as `ood_label=`; "
+            "if it marks no target, as `ignore_index=`. Otherwise set `task=` or `get_labels=`."
         )
 
 

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_ood.model.batches import first_tensor, tensors_in
+from lightning_ood.checks import are_probabilities
+from lightning_ood.model.batches import first_tensor, takes_input, tensors_in
 from lightning_ood.model.hooks import Recording, submodules
+from lightning_ood.rows import Task
 
 _LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda logits: logits,
@@ -60,24 +63,36 @@ class _Step(NamedTuple):
     version: int
 
 
+class _Sigmoids(TorchFunctionMode):
+    last_size = 0
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_"):
+            self.last_size = result.numel()
+        return result
+
+
 class Trace:
     """Keeps shapes, and values only for the linear layers that could be a head."""
 
     def __init__(
-        self, model: nn.Module, forward: Callable[[], Any], heads: Collection[str]
+        self, model: nn.Module, forward: Callable[[], Any], batch: Any, heads: Collection[str]
     ) -> None:
         self.modules = submodules(model)
         self.calls: Counter[str] = Counter()
         self.linear: list[LinearCall] = []
         self._steps: list[_Step] = []
-        self._heads = heads
+        self.entries: set[str] = set()
+        self._batch, self._heads = batch, heads
         # A layer that is registered twice goes by its first name.
         linear = {id(m): n for n, m in reversed(self.modules.items()) if isinstance(m, nn.Linear)}
         self._linear = set(linear.values())
         taps = {name: (part, partial(self._note, name)) for name, part in self.modules.items()}
-        with Recording(taps):
+        with Recording(taps), _Sigmoids() as sigmoids:
             output = forward()
         self.outputs = {path: t for path, t in tensors_in(output).items() if t.ndim}
+        self._last_sigmoid = sigmoids.last_size
         self._paths = list(tensors_in(output))
 
     def _note(self, name: str, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
@@ -92,6 +107,8 @@ class Trace:
                 self.linear.append(
                     LinearCall(name, self.calls[name], features.clone(), result.clone())
                 )
+        if takes_input(self._batch, args, kwargs):
+            self.entries.add(name)
         self.calls[name] += 1
 
     def candidates(self) -> str:
@@ -110,6 +127,14 @@ class Trace:
             return []
         members = [maker for part in returned if (maker := self.maker_of(part))]
         return members if len(members) == len(returned) else []
+
+    def form_of(self, prediction: Tensor, task: Task) -> str:
+        """What turned logits into a prediction that no linear layer's result explains."""
+        if task in ("multiclass", "segmentation") and prediction.shape[1:2] not in ((), (1,)):
+            return "softmax" if are_probabilities(prediction).all() else "identity"
+        # Small logits can lie between 0 and 1 too, so a sigmoid must also have run.
+        within = ((prediction >= 0) & (prediction <= 1)).all()
+        return "sigmoid" if within and self._last_sigmoid == prediction.numel() else "identity"
 
     def source(self) -> str | None:
         """The outermost submodule whose output the model returns untouched, or else the model."""

@@ -57,6 +57,16 @@ class Marginals(Statistic):
         for moments, theirs in zip(self.covariances, other.covariances, strict=True):
             moments.merge(theirs)
 
+    def as_one_class(self) -> "Marginals":
+        """The same rows without their labels."""
+        counts = self.counts[:, None]
+        mean = self.means[0] + (counts * (self.means - self.means[0])).sum(0) / counts.sum()
+        total = Marginals(self.groups)
+        total.classes, total.counts = self.classes.new_zeros(1), counts.sum(0)
+        total.table = torch.cat([mean[None], _about(mean, self.table, counts).sum(0)])[None]
+        total.covariances = [moments.as_one_class() for moments in self.covariances]
+        return total
+
     def among(self, classes: Tensor) -> "Marginals":
         """Of these classes alone, and without groups."""
         kept = torch.isin(self.classes, classes)

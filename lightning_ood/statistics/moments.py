@@ -1,5 +1,6 @@
 """Class means and covariances."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -100,8 +101,9 @@ class Moments(Statistic):
         index = self._include(classes, values[0])
         # float32 products are twice as fast, but blur the zero eigenvalues that few rows leave,
         # and narrow features cost little either way.
-        rows, width = values.shape
-        if self.spread and (width <= 256 or rows <= width or self.spread == "class"):
+        width = values.shape[1]
+        few = self.counts.sum() + len(values) <= width
+        if self.spread and (width <= 256 or few or self.spread == "class"):
             values = values.double()
         values = values - self.origin.to(values.dtype)
         sums = values.new_zeros(len(classes), width).index_add_(0, inverse, values)
@@ -111,6 +113,17 @@ class Moments(Statistic):
             # About this point, the block's own scatter already includes the means' shift.
             centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
             self._add_scatter(values.sub_(centres.index_select(0, inverse)), index[inverse])
+
+    def as_one_class(self) -> "Moments":
+        """The same rows without their labels. Needs `spread="class"`."""
+        total = Moments(spread="class")
+        for place in range(len(self.classes)):
+            part = copy(self)
+            part.classes = self.classes.new_zeros(1)
+            for name in ("counts", "offsets", "scatter"):
+                setattr(part, name, getattr(self, name)[place : place + 1])
+            total.merge(part)
+        return total
 
     def merge(self, other: Self) -> None:
         if not len(other.classes):

@@ -5,11 +5,12 @@ from typing import Self
 
 import torch
 
-from lightning_ood.rows import Buffer, Head, Rows
+from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import Statistic
+from lightning_ood.statistics.buffer import Buffer
 from lightning_ood.statistics.sampling import BANK_SIZE, keyed, split_smallest
 
-BLOCK = 4096
+BLOCK = 2560
 HOLDOUT = 1024
 
 

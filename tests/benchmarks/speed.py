@@ -251,14 +251,19 @@ def neighbours():
 
 def detectors(rows=20_000, width=512, classes=100):
     (z, y, head), x = features(rows, width, classes), queries(5000, width, classes)
+    compare(
+        "Logits for 5,000 x 512, 100 classes",
+        partial(inner, x, *head),
+        {"`torch.addmm`": partial(torch.addmm, head[1], x, head[0].T)},
+    )
+    compare("One pass over the reference rows, as to refuse NaN", z.sum, {})
     for name, (detector, fit) in pairs(*head).items():
-        bare = {"pytorch-ood": lambda fit=fit: fit(z, y)(x)}
         compare(
-            f"`{name}`, fit {rows:,} and score 5,000 x {width}, {classes} classes",
+            f"`{name}`",
             lambda detector=detector, name=name: (
                 DetectorSuite([detector]).fit(z, y, head=head).score(x)[name]
             ),
-            bare,
+            {"pytorch-ood": lambda fit=fit: fit(z, y)(x)},
             ranked_alike if name != "gmm" else None,
             seconds=1,
         )
@@ -399,7 +404,7 @@ def whole_job():
 
 
 def in_a_trainer():
-    model, data = ResNet().eval(), images(1024, 224)
+    model, data = ResNet().eval(), images(2048, 224)
     z, y, _ = features(50_000, 512, 10)
     suite = DetectorSuite().fit(z, y, head=model.net.fc).calibrate(queries(5000, 512, 10))
     callback = OODCallback(suite=suite)
@@ -416,16 +421,16 @@ def in_a_trainer():
         trainer(OODCallback(reference_data=data)).test(model, images(2, 224), verbose=False)
 
     compare(
-        "`trainer.test`, ResNet-18 at 224 px, 1,024 images, full bank",
+        "`trainer.test`, ResNet-18 at 224 px, 2,048 images, full bank",
         partial(test, callback),
         {"no callback": test},
-        seconds=40,
+        seconds=50,
     )
     compare(
         "Reference pass over them, with the fit and saving",
         reference_pass,
         {"a bare forward pass": bare},
-        seconds=40,
+        seconds=50,
     )
     guarded = ood.GuardedModel(model.to(DEVICE), suite)
     for rows in (32, 1):

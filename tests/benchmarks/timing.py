@@ -38,7 +38,7 @@ def fastest(calls, seconds=2.0, least=2):
     times = {name: [run[1]] for name, run in first.items()}
     for turn in range(1, 200):
         for name, done in times.items():
-            if sum(done) < seconds or (turn < least and sum(done) < 30):
+            if sum(done) < seconds or (turn < least and sum(done) < 15):
                 done.append(_timed(calls[name])[1])
     return {name: (result, min(times[name]), peak) for name, (result, _, peak) in first.items()}
 

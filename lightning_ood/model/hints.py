@@ -1,0 +1,68 @@
+"""What the user has said about the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import filter as matching
+
+from torch import nn
+
+from lightning_ood.checks import require_choice, require_count
+from lightning_ood.model.hooks import dropout_layers, plain_name, submodules
+from lightning_ood.model.layout import Layout, Pool
+from lightning_ood.rows import TASKS, Task
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Anything left out is found by `discover`."""
+
+    task: Task | None = None
+    head: str | Sequence[str] | None = None
+    layer: str | None = None
+    pool: Pool | None = None
+    mc_dropout: int = 0
+
+    def __post_init__(self) -> None:
+        if self.task is not None:
+            require_choice(self.task, "task", TASKS)
+        if self.pool is not None and not callable(self.pool):
+            require_choice(self.pool, "pool", ("mean", "first"))
+        if self.mc_dropout:
+            require_count(self.mc_dropout, "mc_dropout", 2)
+
+    @property
+    def pool_name(self) -> str:
+        return "custom" if callable(self.pool) else self.pool or "mean"
+
+    def check(self, model: nn.Module) -> list[str]:
+        """Refuse names that the model lacks. Returns the names of the heads."""
+        modules = submodules(model)
+        if self.layer is not None:
+            require_choice(plain_name(self.layer), "layer", modules)
+        if self.mc_dropout and not dropout_layers(model):
+            raise ValueError("`mc_dropout` needs `nn.Dropout` layers, and the model has none.")
+        linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+        heads = []
+        for given in [self.head] if isinstance(self.head, str) else self.head or []:
+            if not isinstance(given, str):
+                raise ValueError(f"`head` takes the name of a layer, found {type(given).__name__}.")
+            name = plain_name(given)
+            if name in modules and name not in linear:
+                raise ValueError(
+                    f"`head` must name an nn.Linear, but {name!r} is a "
+                    f"{type(modules[name]).__name__}. The last linear layers are {linear[-8:]}; "
+                    "for another kind of head, name the features with `layer=`."
+                )
+            heads += [name] if name in linear else matching(linear, name) or [name]
+            require_choice(heads[-1], "head", linear)
+        return heads
+
+    def allows(self, layout: Layout, model: nn.Module) -> bool:
+        """Whether a saved layout is one that these hints could have led to."""
+        return (
+            self.task in (None, layout.task)
+            and self.check(model) in ([], list(layout.calls))
+            and (self.layer is None or plain_name(self.layer) == layout.layer)
+            and (self.pool is None or self.pool_name == layout.pool)
+            and self.mc_dropout in (0, layout.mc_dropout)
+        )

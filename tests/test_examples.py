@@ -1,0 +1,54 @@
+import re
+
+import pytest
+
+from tests.support import ROOT, finished, python
+
+
+def run(name, *arguments):
+    return finished(python(ROOT / "examples" / f"{name}.py", *arguments))
+
+
+def numbers(output, label):
+    """Those on the last line that starts with `label`."""
+    line = re.findall(rf"^\W*{label}(.*)$", output, re.MULTILINE)[-1]
+    return [float(number) for number in re.findall(r"\d+\.\d+", line)]
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_quickstart(devices):
+    output = run("quickstart", "--devices", devices)
+    assert numbers(output, "combined")[0] > 0.9
+    assert not re.search(r"lightning_ood/\S+:\d+:", output)
+
+
+def test_validation_logging():
+    assert numbers(run("validation_logging"), "auroc")[0] > 0.9
+
+
+def test_serve():
+    output = run("serve")
+    assert numbers(output, "digits 0-5")[0] < 12 < 50 < numbers(output, "digits 6-9")[0]
+
+
+def test_mnist(data):
+    output = run("mnist", "--data", data)
+    assert numbers(output, "combined")[0] > 0.95
+    assert 0.04 <= numbers(output, "flagged at alpha 0.05")[0] <= 0.06
+
+
+def test_regression(data):
+    assert numbers(run("regression", "--data", data), "combined")[0] > 0.9
+
+
+def test_creds_paper_is_reproduced(data):
+    output = run("creds_paper", "--data", data, "--trees", 30)
+    rows = re.findall(r"^\w+ +\d+% noise(.*)$", output, re.MULTILINE)
+    assert len(rows) == 10
+    for row in rows:
+        pairs = re.findall(r"(\S+) \((\S+)\)", row)
+        for (ours, paper), tolerance in zip(pairs, (0.012, 0.02, 0.02, 0.04, 0.04), strict=True):
+            assert float(ours) == pytest.approx(float(paper), abs=tolerance)
+    for name in ("mnist", "cifar10"):
+        ours, paper = numbers(output, f"{name} +VUS")
+        assert ours == pytest.approx(paper, abs=0.2)
