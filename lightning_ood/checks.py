@@ -150,7 +150,7 @@ def settle(verdicts: dict[str, Tensor]) -> None:
 def require_finite(tensor: Tensor, name: str) -> None:
     # A sum is finite only if every term is, and takes one pass with no mask.
     require(
-        tensor.sum().isfinite(),
+        tensor.sum().abs() < torch.inf,
         f"`{name}` holds NaN or infinite values. Remove those rows or fix what produced them.",
     )
 

@@ -43,7 +43,7 @@ class Rows:
         vars(self).update(self.columns)
 
     def __len__(self) -> int:
-        return len(self.any_column)
+        return self.any_column.shape[0]
 
     def __contains__(self, name: str) -> bool:
         return name in self.columns
@@ -70,6 +70,11 @@ class Rows:
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Rows":
         """On `device`, and with the floating-point columns as `dtype`."""
+        columns = self.columns.values()
+        if all(
+            c.device == device and (c.dtype == dtype or not c.is_floating_point()) for c in columns
+        ):
+            return self  # The usual case, which many small batches would pay for.
         return self._mapped(lambda c: c.to(device, dtype if c.is_floating_point() else None))
 
     def clone(self) -> "Rows":

@@ -79,6 +79,8 @@ class Data(L.LightningDataModule):
     def setup(self, stage):
         if stage == "fit":
             self.train, self.val = TensorDataset(*TRAIN), TensorDataset(*VAL)
+        if stage == "test":
+            self.far = loader(FAR)
 
     def train_dataloader(self):
         return DataLoader(self.train, 32, shuffle=True)
@@ -90,7 +92,7 @@ class Data(L.LightningDataModule):
         return loader(*TEST)
 
     def far_dataloader(self):
-        return loader(FAR)
+        return self.far
 
 
 def trainer(*callbacks, package=L, **options):

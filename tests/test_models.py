@@ -217,6 +217,23 @@ def test_regression_with_a_variance(output):
     assert {"far/entropy", "far/entropy/auroc"} <= logged.keys()
 
 
+def test_an_output_that_forward_reshapes_is_served_only_with_that_step():
+    def adapt(output):
+        return output[:, 0], output[:, 1].exp()
+
+    model, data = network(plain, 2), loader(TRAIN[0], TRAIN[0][:, 0])
+    ood = OODCallback(
+        ["entropy"],
+        reference_data=data,
+        calibration_data=data,
+        forward=lambda m, batch: adapt(m(batch[0])),
+    )
+    trainer(ood).test(model, loader(TEST[0], TEST[0][:, 0]))
+    with pytest.raises(ValueError, match="adapt="):
+        GuardedModel(model, ood.suite)
+    assert_close(GuardedModel(model, ood.suite, adapt=adapt)(TEST[0]).p_value, ood.p_values["id"])
+
+
 def test_a_log_variance_is_not_taken_for_a_variance():
     model = network(lambda m, x: plain(m, x).unbind(1), 2)
     model.fc.bias.data += 100

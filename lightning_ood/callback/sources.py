@@ -1,6 +1,7 @@
 """Which data plays which part."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -160,23 +161,19 @@ class Sources:
         return self._call(owner, hook) if absent else loaders
 
     def _call(self, owner: Any, method: str) -> Any:
-        """A job that only tests has not run `setup("fit")`, which then runs on a copy."""
-        try:
+        """The method may need the `setup` of another stage, which then runs on a copy."""
+        with suppress(AttributeError, TypeError, KeyError, AssertionError):
             data = getattr(owner, method)()
-            if self.stage == "fit" or all(
-                getattr(each, "dataset", each) is not None for each in _flatten(data).values()
-            ):
+            if all(getattr(each, "dataset", each) is not None for each in _flatten(data).values()):
                 return data
-        except (AttributeError, TypeError, KeyError, AssertionError):
-            if self.stage == "fit":
-                raise
         if owner is not self.trainer.datamodule:  # Its `setup` could replace the weights.
             raise NotFittedError(
-                f"`{method}` of the LightningModule fails without `setup('fit')`. Pass the data "
-                "itself as `reference_data=` and `calibration_data=`, or a saved fit as `suite=`."
+                f"`{method}` of the LightningModule gives no data in this stage. Pass the data "
+                "itself, such as `reference_data=` and `calibration_data=`, or a saved `suite=`."
             )
         prepared = copy(owner)
-        prepared.setup("fit")
+        for_fit = method in ("train_dataloader", "val_dataloader") or self.stage == "test"
+        prepared.setup("fit" if for_fit else "test")
         return getattr(prepared, method)()
 
 

@@ -26,7 +26,7 @@ class Watcher:
         self._rows = None
         self.batch = cloned(batch)  # The step may change it in place, or pop its labels.
         if self._trusted is not False:
-            self._hooks = [self.reader.recording(batch, source=True)]
+            self._hooks = [self.reader.recording(batch)]
             if self._trusted is None:
                 self._hooks.append(self._entries())
             for recording in self._hooks:

@@ -44,6 +44,7 @@ class GuardedModel(nn.Module):
         head: For a suite fitted by hand without a head: the layer whose input it was fitted on.
         layer: Or the layer whose output it was fitted on; `""` is the model itself.
         pool: As the callback's, if that was a function, or for a suite fitted by hand.
+        adapt: What the callback's `forward=` did to the model's output, if the suite reads that.
     """
 
     def __init__(
@@ -55,13 +56,19 @@ class GuardedModel(nn.Module):
         head: str | None = None,
         layer: str | None = None,
         pool: Pool | None = None,
+        adapt: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.alpha = suite.usable_alpha(alpha)
         require_same_weights(model, suite)
         layout = layout_without_data(model, suite, Hints(None, head, layer, pool))
-        self.reader = Reader(model, layout, pool)
+        if suite.provenance and layout.output and layout.source is None and adapt is None:
+            raise ValueError(
+                "The suite reads an output that the callback's `forward=` made from the model's. "
+                "Pass that step as `adapt=lambda output: ...`."
+            )
+        self.reader = Reader(model, layout, pool, adapt)
         self.compiled = is_compiled(model)
         self.suite = suite
         self._checked_at = 0

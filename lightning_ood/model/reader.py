@@ -30,17 +30,24 @@ _INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
 class Reader:
     """Makes rows from a model's forward pass, be it our own or the user's."""
 
-    def __init__(self, model: nn.Module, layout: Layout, pool: Pool | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        pool: Pool | None = None,
+        adapt: Callable[[Any], Any] | None = None,
+    ) -> None:
         if layout.pool == "custom" and not callable(pool):
             raise ValueError("The suite was fitted with a function as `pool=`. Pass it again.")
         self.model, self.layout, self.pool = model, layout, pool
+        self.adapt = adapt
         self.modules = submodules(model)
         for name in (*layout.calls, layout.layer, layout.source):
             if name is not None:
                 require_choice(name, "the suite's layer", self.modules)
 
-    def recording(self, batch: Any = None, *, source: bool = False) -> Recording:
-        """Watch one forward pass. With `source`, its output too, for when we don't receive it."""
+    def recording(self, batch: Any = None) -> Recording:
+        """Watch one forward pass."""
         layout, masks = self.layout, [attention_mask(batch)]
         taps: dict[Any, tuple[nn.Module, Tap]] = {}
 
@@ -68,7 +75,7 @@ class Reader:
         taps |= {("head", name): (self.modules[name], from_head) for name in layout.calls}
         if layout.layer is not None:
             taps["layer"] = self.modules[layout.layer], from_layer
-        if source and layout.output is not None and layout.source is not None:
+        if layout.output is not None and layout.source is not None:
             taps["output"] = self.modules[layout.source], from_output
         recording = Recording(taps, before)
         recording.kept["masks"] = masks
@@ -78,7 +85,9 @@ class Reader:
         """The output and rows of one forward pass."""
         with self.recording(batch) as recording:
             output = forward()
-        recording.kept["output"] = [self._wanted(output, recording.kept["masks"])]
+        if self.layout.source is None:
+            returned = self.adapt(output) if self.adapt else output
+            recording.kept["output"] = [self._wanted(returned, recording.kept["masks"])]
         return output, self.rows(recording)
 
     def run(self, forward: Callable[[], Any], batch: Any = None) -> tuple[Any, Rows]:
@@ -91,7 +100,7 @@ class Reader:
                 "`forward=`, `head=` and `layer=`."
             )
         if self.layout.mc_dropout:
-            single = Reader(self.model, replace(self.layout, mc_dropout=0), self.pool)
+            single = Reader(self.model, replace(self.layout, mc_dropout=0), self.pool, self.adapt)
             with dropping(self.model):
                 draws = [single.run(forward, batch)[1] for _ in range(self.layout.mc_dropout)]
             with exact():

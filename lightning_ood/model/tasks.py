@@ -91,7 +91,8 @@ def _shaped(targets: Tensor, rows: Rows, outputs: int) -> Tensor:
     if not fits or targets.shape[:1] != (len(rows),):
         raise ValueError(
             f"Targets of shape {list(targets.shape)} do not fit {len(rows)} rows of {outputs} "
-            f"outputs for the task {rows.task!r}. {_LABELS_HINT}, or set `task=`."
+            f"outputs for the task {rows.task!r}. {_LABELS_HINT}, or set `task=`. "
+            "A predicted variance must come apart from the mean, as a pair from `forward=`."
         )
     return shaped
 

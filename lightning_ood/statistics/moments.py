@@ -90,10 +90,13 @@ class Moments(Statistic):
             self.add(values, rows.columns.get("labels") if self.by else None)
 
     def add(self, values: Tensor, labels: Tensor | None = None) -> None:
-        if labels is None and not self.spread:  # One pass, as torch sums in accurate cascades.
-            index = self._include(values.new_zeros(1, dtype=torch.long), values[0])
-            count = index.new_full((1,), len(values))
-            self._pool(index, count, values.mean(0, keepdim=True) - self.origin)
+        if self.by is None and not self.spread:
+            # One pass with no origin, as torch sums a whole column in accurate cascades.
+            if not len(self.classes):
+                self._include(values.new_zeros(1, dtype=torch.long), values[0])
+            self.counts += len(values)
+            shift = values.mean(0) - self.origin - self.offsets
+            self.offsets += shift * (len(values) / self.counts)
             return
         if labels is None:
             labels = values.new_zeros(len(values), dtype=torch.long)

@@ -256,7 +256,6 @@ def detectors(rows=20_000, width=512, classes=100):
         partial(inner, x, *head),
         {"`torch.addmm`": partial(torch.addmm, head[1], x, head[0].T)},
     )
-    compare("One pass over the reference rows, as to refuse NaN", z.sum, {})
     for name, (detector, fit) in pairs(*head).items():
         compare(
             f"`{name}`",
