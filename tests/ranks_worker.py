@@ -117,6 +117,15 @@ def metrics():
     return found
 
 
+def one_device_afterwards():
+    """As Lightning advises for testing, but with the process group still open."""
+    if dist.get_rank():
+        return None
+    ood = OODCallback(reference_data=TRAINING, calibration_data=VALIDATION)
+    support.trainer(ood, devices=1).test(Model(), loader(*TEST), verbose=False)
+    return ood.scores["id"]
+
+
 def persistent_metric():
     metric, restored = OODAUROC(), OODAUROC()
     metric.update(SCORES[dist.get_rank() :: WORLD], IS_OOD[dist.get_rank() :: WORLD])
@@ -168,6 +177,7 @@ OTHERS = {
     "failure_in_a_pass": lambda: failure(1),
     "failure_in_the_loop": lambda: failure(2),
     "metrics": metrics,
+    "one_device": one_device_afterwards,
     "persistent": persistent_metric,
 }
 

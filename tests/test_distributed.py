@@ -71,6 +71,11 @@ def test_mixed_precision_and_batch_limits(ranks):
         torch.testing.assert_close(limited["scores"]["id"]["knn"], expected[: 8 * len(ranks)])
 
 
+def test_a_single_device_trainer_ignores_an_open_process_group(ranks):
+    expected = launched(1)[0][0]["uneven"]["scores"]["id"]
+    torch.testing.assert_close(others(ranks, "one_device")[0], expected)
+
+
 def test_each_rank_does_its_share(ranks):
     (alone,) = others(launched(1), "share")
     assert max(others(ranks, "share")) < alone / len(ranks) + 10

@@ -1,7 +1,8 @@
 """The callback's hooks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from lightning_ood.detectors.catalogue import resolve
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.layout import Pool
 from lightning_ood.rows import Task
+from lightning_ood.statistics import ranks
 from lightning_ood.suite import DetectorSuite
 
 _SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
@@ -174,17 +176,20 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         self._run = Run(trainer, self._keeper, self._trained_on, self._publish)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._active.inherited = best_paths(trainer)
+        with self._running() as run:
+            run.inherited = best_paths(trainer)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._active.check_training_batch(batch)
+        with self._running() as run:
+            run.check_training_batch(batch)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         # Not `on_train_end`: there EMA and SWA may not have set their weights, the last checkpoint
         # may not be written, and a run that resumes at its last epoch never arrives.
-        self._active.finish_training()
+        with self._running() as run:
+            run.finish_training()
 
     def _start_batch(
         self,
@@ -194,7 +199,8 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._active.start_batch(batch, dataloader_idx)
+        with self._running() as run:
+            run.start_batch(batch, dataloader_idx)
 
     def _end_batch(
         self,
@@ -205,10 +211,12 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._active.end_batch()
+        with self._running() as run:
+            run.end_batch()
 
     def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
-        self._active.end_epoch()
+        with self._running() as run:
+            run.end_epoch()
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
@@ -230,10 +238,11 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         self._run = None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        run, self._run = self._run, None
-        if run is None:
+        if self._run is None:
             return
-        run.finish()
+        with self._running() as run:
+            self._run = None
+            run.finish()
         self._keeper.free_device()
         if self._handoff.is_spawned and trainer.local_rank == 0:
             results = list(self._scores.items()), list(self._p_values.items())
@@ -242,10 +251,11 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None}
 
-    @property
-    def _active(self) -> Run:
+    @contextmanager
+    def _running(self) -> Iterator[Run]:
         assert self._run is not None
-        return self._run
+        with ranks.alone(self._run.trainer.world_size == 1):
+            yield self._run
 
     def _take_place(self, trainer: Any) -> None:
         """Appear once among the Trainer's callbacks, under a name of our own."""

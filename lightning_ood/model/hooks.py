@@ -93,14 +93,14 @@ class Recording:
     def __enter__(self) -> "Recording":
         self._thread = threading.get_ident()
         # Outside the compiler's sight, so that a hook cannot be traced into the user's graph.
-        keep = self._keep if torch.compiler.is_exporting() else _keep_eagerly.__get__(self)
+        keep = Recording._keep if torch.compiler.is_exporting() else _keep_eagerly
         with _registering:  # torch numbers its hooks with an unguarded counter.
             self._handles = [
                 (
                     module.register_forward_pre_hook
                     if key in self._before
                     else module.register_forward_hook
-                )(partial(keep, key), with_kwargs=True)
+                )(partial(keep, self, key), with_kwargs=True)
                 for key, (module, _) in self._taps.items()
             ]
         return self

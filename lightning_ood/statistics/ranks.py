@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +14,22 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Statistic)
 
 
+_alone = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone(holds: bool = True) -> Iterator[None]:
+    """Act as the only rank, whatever process group an earlier job has left open."""
+    token = _alone.set(holds)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def world_size(group: Any = None) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    distributed = dist.is_available() and dist.is_initialized() and not _alone.get()
+    return dist.get_world_size(group) if distributed else 1
 
 
 def rank() -> int:
