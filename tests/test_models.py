@@ -373,6 +373,27 @@ def test_hugging_face_classifier_ignores_padding(layer):
     assert_close(GuardedModel(model, ood.suite)(**batch).p_value, ood.p_values["id"])
 
 
+@pytest.mark.parametrize(
+    ("name", "marks_real"),
+    [("attention_mask", True), ("src_key_padding_mask", False), ("mask", True), ("mask", False)],
+)
+def test_a_mask_of_either_kind_keeps_padding_out(name, marks_real):
+    model = Wrapper(lambda m, x: m.body(x), body=body())
+    tokens = torch.randn(60, 5, 8)
+    real = torch.arange(5) < torch.randint(1, 6, (60, 1))
+    data = DataLoader(
+        [{"x": x, name: each == marks_real} for x, each in zip(tokens, real, strict=True)], 16
+    )
+    model.test_step = lambda batch: model(batch["x"])
+    ood = OODCallback(["mahalanobis"], reference_data=data)
+    trainer(ood).test(model, data, verbose=False)
+    pooled = (model(tokens) * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+    assert_close(
+        ood.scores["id"]["mahalanobis"],
+        DetectorSuite(["mahalanobis"]).fit(pooled).score(pooled)["mahalanobis"],
+    )
+
+
 def test_mapping_batch_with_its_own_keys():
     class Keyed(Wrapper):
         def test_step(self, batch):

@@ -90,9 +90,8 @@ class Evaluation:
                 _require_countable(self.sources[index], seen)
         for index in self._seen:
             source = self.sources[index]
-            self.findings[source.name] = self._tallies[index].finish(
-                real_rows(source.loader) is None
-            )
+            may_repeat = real_rows(source.loader) is None
+            self.findings[source.name] = self._tallies[index].finish(may_repeat)
         names = [source.name for source in self.sources]
         calibrated_on = self.ready.calibration and self.ready.calibration[0].loader
         return Report(self.ready, self.findings, names, calibrated_on is self.sources[0].loader)

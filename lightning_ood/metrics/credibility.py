@@ -76,10 +76,7 @@ class Credibility(MergingMetric):
                 table = naming.as_table(x, self._feature_names)
                 labels = naming.as_classes(y, table, {})
             side = "reference" if reference else "test"
-            batch[f"{side}_x"], batch[f"{side}_y"] = (
-                [table.clone()],
-                [labels.clone()],
-            )
+            batch[f"{side}_x"], batch[f"{side}_y"] = [table.clone()], [labels.clone()]
         self._feature_names = self._feature_names or naming.columns_of(x)
 
     def result(self) -> CredibilityResult:
@@ -131,10 +128,8 @@ class Credibility(MergingMetric):
             raise NotFittedError(
                 "There is no reference. Call `update(x, y, reference=True)` first."
             )
-        names = self._feature_names
-        return CredibilityProfile(reference, self.feature_importance, self.kl, None, names).compare(
-            test
-        )
+        weights, names = self.feature_importance, self._feature_names
+        return CredibilityProfile(reference, weights, self.kl, feature_names=names).compare(test)
 
     def _evaluate(self, state: State) -> Tensor:
         return self._result(state).score.overall

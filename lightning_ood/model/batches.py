@@ -47,10 +47,15 @@ def takes_input(batch: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 def attention_mask(named: Any) -> Tensor | None:
-    """A `[rows, tokens]` tensor that goes by the name of an attention mask."""
-    for path, tensor in tensors_in(named).items():
-        if path.rpartition(".")[2] in ("attention_mask", "mask") and tensor.ndim == 2:
-            return tensor
+    """Which of `[rows, tokens]` are real, by a tensor that has a mask's usual name."""
+    for path, mask in tensors_in(named).items():
+        name = path.rpartition(".")[2] if mask.ndim == 2 else ""
+        if name == "attention_mask":
+            return mask != 0
+        if name.endswith("padding_mask"):
+            return mask == 0
+        if name == "mask":  # That may mark either kind, but the first token is no padding.
+            return mask == mask[:, :1]
     return None
 
 

@@ -172,11 +172,8 @@ class Reader:
             return wanted
         tensors = tensors_in(output)
         if layout.task == "embedding":
-            return {
-                "prediction": self._pooled(
-                    tensors.get(layout.output[0]), layout.channel_axis, masks
-                )
-            }
+            embedding = tensors.get(layout.output[0])
+            return {"prediction": self._pooled(embedding, layout.channel_axis, masks)}
         for name, place in (("prediction", layout.output), ("variance", layout.variance)):
             if place is not None:
                 path, form = place
@@ -198,7 +195,7 @@ class Reader:
             return None
         if self.layout.masked is False or not fitting:
             return tokens.mean(1) if self.layout.pool == "mean" else tokens[:, 0].clone()
-        real = (fitting[0] != 0).to(tokens.device)[..., None]
+        real = fitting[0].to(tokens.device)[..., None]
         if self.layout.pool == "first":
             real = real & (real.cumsum(1) == 1)
         return tokens.where(real, 0).sum(1) / real.sum(1).clamp_min(1)
