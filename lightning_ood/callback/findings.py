@@ -34,10 +34,9 @@ class Findings(Statistic):
         table = Rows.cat([part.only(*sorted(common)) for part in self.parts])
         return table[table.ids.argsort(stable=True)]
 
-    @property
-    def scores(self) -> dict[str, Tensor]:
-        columns = self.table.columns["scores"].T.contiguous()
-        return dict(zip(self.detectors, columns, strict=True))
+    def scores_in(self, table: Rows) -> dict[str, Tensor]:
+        """By detector, for some or all of the table's rows."""
+        return dict(zip(self.detectors, table.columns["scores"].T.contiguous(), strict=True))
 
     def update(self, rows: Rows) -> None:
         if not len(rows):

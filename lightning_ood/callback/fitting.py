@@ -143,5 +143,5 @@ def calibrate(suite: DetectorSuite, findings: Findings) -> None:
         raise ValueError("The model gave NaN or infinite values for some calibration rows.")
     if suite.fitted.tuned and "judged" in table:
         table = table[table.columns["judged"]]
-    scores = dict(zip(findings.detectors, table.columns["scores"].T.contiguous(), strict=True))
+    scores = findings.scores_in(table)
     suite.calibrate_scores(scores, table.only("logits", "members", "labels", "ids"))

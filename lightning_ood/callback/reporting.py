@@ -44,7 +44,10 @@ class Report:
             if not len(findings[name][0]) + len(findings[name][1]):
                 warnings.warn(f"{name!r} has no rows, so nothing is logged for it.", stacklevel=2)
         self.datasets = {name: found for name, found in self.datasets.items() if len(found)}
-        self.scores = {name: found.scores for name, found in self.datasets.items()}
+        self._tables = {name: found.table for name, found in self.datasets.items()}
+        self.scores = {
+            name: found.scores_in(self._tables[name]) for name, found in self.datasets.items()
+        }
         self.p_values: dict[str, Tensor] = {}
         self.rankings: dict[str, dict[str, Ranking]] = {}
         self.credibility: dict[str, CredibilityResult] = {}
@@ -55,10 +58,10 @@ class Report:
         self._labels_index_logits = not profile or profile.classes[-1] < max(1, self.layout.outputs)
         self._rank()
         for name, found in self.datasets.items():
-            self._warn_of_non_finite(name, found)
+            self._warn_of_non_finite(name)
             self._flag(name, calibrated_on_id and name == ID)
             self._credit(name, found, labelled=name in loaders)
-            self._describe(name, found)
+            self._describe(name)
         self._select()
 
     @property
@@ -104,8 +107,8 @@ class Report:
                 unmarked = ScoreHistogram(both * torch.tensor([[1], [0]]), span)
                 self.rankings[name][detector] = own.merged(unmarked).ranking()
 
-    def _warn_of_non_finite(self, name: str, found: Findings) -> None:
-        if count := int((~found.table.columns["usable"]).sum()):
+    def _warn_of_non_finite(self, name: str) -> None:
+        if count := int((~self._tables[name].columns["usable"]).sum()):
             warnings.warn(
                 f"The model gave NaN or infinite values for {count} rows of {name!r}. They score "
                 "infinity, and so count as OOD.",
@@ -151,8 +154,8 @@ class Report:
         ):
             self.metrics[name]["creds_labelled"] = float(profile.compare(by_label).score.overall)
 
-    def _describe(self, name: str, found: Findings) -> None:
-        table = found.table[found.table.columns["usable"]]
+    def _describe(self, name: str) -> None:
+        table = self._tables[name][self._tables[name].columns["usable"]]
         if "entropy" in table:
             self.metrics[name]["entropy"] = float(table.columns["entropy"].double().mean())
         if "surprise" in table:
@@ -161,7 +164,7 @@ class Report:
             )
 
     def _select(self) -> None:
-        if ID not in self.datasets or "loss" not in (table := self.datasets[ID].table):
+        if ID not in self.datasets or "loss" not in (table := self._tables[ID]):
             return
         if not self._labels_index_logits:
             warnings.warn(

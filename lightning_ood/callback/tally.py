@@ -60,7 +60,7 @@ class Tally(Intake):
             self.flush()
         if may_repeat and ranks.world_size() > 1:
             seen = self.known or self.unknown
-            first, *others = ranks.gathered(seen.scores if seen else None)
+            first, *others = ranks.gathered(seen.scores_in(seen.table) if seen else None)
             if first and all(other and same_rows(first, other) for other in others):
                 return ranks.from_rank((self.known.to("cpu"), self.unknown.to("cpu")))
         known, unknown = (ranks.merged(each, self.device) for each in (self.known, self.unknown))
