@@ -1,10 +1,15 @@
 """The suite's arguments as checked rows."""
 
+import math
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_finite, as_labels, as_matrix
 from lightning_ood.functional.entropy import as_variances, two_sided
+from lightning_ood.functional.numerics import tiles
 from lightning_ood.rows import SOFTMAX_TASKS, Rows, Task
 
 
@@ -40,6 +45,22 @@ def as_rows(
         rows = rows.replace(labels=as_labels(labels, "labels", len(rows)))
     wide = rows.any_column.dtype == torch.float64
     return rows.to(rows.any_column.device, torch.float64 if wide else torch.float32)
+
+
+def pieces(arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """A few rows at a time, so that a cast or a memory map never copies all of a large input."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    axes = {name: int(name == "members") for name in given}
+    if not all(isinstance(v, Tensor | np.ndarray) and v.ndim > axes[n] for n, v in given.items()):
+        return [given]
+    counts = {value.shape[axes[name]] for name, value in given.items()}
+    if len(counts) != 1 or not (count := counts.pop()):  # `as_rows` says what is wrong.
+        return [given]
+    width = sum(math.prod(value.shape) for value in given.values()) // count
+    return [
+        {name: value[:, tile] if axes[name] else value[tile] for name, value in given.items()}
+        for tile in tiles(count, width)
+    ]
 
 
 def _as_outputs(values: Tensor, name: str, task: Task, rank: int) -> Tensor:

@@ -16,7 +16,7 @@ from lightning_ood.detectors.catalogue import COMBINED, Detectors, resolve
 from lightning_ood.fitting import add_rows, choose, fit_detectors
 from lightning_ood.functional.calibration import drift_p_value, p_value_among
 from lightning_ood.functional.numerics import exact, sort
-from lightning_ood.inputs import as_rows
+from lightning_ood.inputs import as_rows, pieces
 from lightning_ood.rows import TASKS, Head, Rows, Task
 from lightning_ood.scoring import Fit, per_row, tune_temperatures
 from lightning_ood.statistics import ranks
@@ -164,7 +164,13 @@ class DetectorSuite:
 
         For segmentation each score is a map, and the other methods judge its mean.
         """
-        return self.fitted.score(self._as_rows(features, **outputs), checked=True)
+        first, *rest = (
+            self.fitted.score(self._as_rows(**piece), checked=True)
+            for piece in pieces({"features": features, **outputs})
+        )
+        if not rest:
+            return first
+        return {name: torch.cat([part[name] for part in (first, *rest)]) for name in first}
 
     def p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Array | None

@@ -8,7 +8,6 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_ood import functional as F
 from lightning_ood.functional.density import choose_bandwidth
-from lightning_ood.functional.neighbours import largest_products
 from lightning_ood.functional.numerics import inner
 
 
@@ -23,15 +22,6 @@ def test_inner_is_a_matrix_product_on_every_route(shape):
     offset = torch.randn(shape[1])
     expected = rows.double() @ others.double().T + offset
     torch.testing.assert_close(inner(rows, others, offset).double(), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("bank", "k"), [(5, 9), (1000, 1), (5003, 7), (70_001, 50)])
-def test_largest_products_are_exact(bank, k):
-    queries, points, offset = torch.randn(300, 6), torch.randn(bank, 6), torch.randn(bank)
-    values, columns = largest_products(queries, points, k, offset)
-    products = queries @ points.T + offset
-    torch.testing.assert_close(values, products.topk(min(k, bank)).values)
-    torch.testing.assert_close(products.gather(1, columns), values)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-6, 1e6])

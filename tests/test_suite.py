@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -179,3 +181,22 @@ def test_missing_steps_are_named(suite):
         DetectorSuite().score(FAR)
     with pytest.raises(NotFittedError, match="`calibrate`"):
         suite.fit(*TRAIN).is_ood(FAR)
+
+
+def test_a_memory_map_is_scored_without_a_copy_of_it_all():
+    rows = np.random.default_rng(0).random((80_000, 256), np.float32)
+    np.save("rows.npy", rows)
+    suite = DetectorSuite(["mahalanobis"]).fit(rows[:1000])
+    tracemalloc.start()  # It sees NumPy's allocations, and a read-only array has to be copied.
+    scores = suite.score(np.load("rows.npy", mmap_mode="r"))["mahalanobis"]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < rows.nbytes / 3
+    torch.testing.assert_close(scores[::999], suite.score(rows[::999])["mahalanobis"])
+
+
+def test_the_members_of_many_rows_stay_with_their_rows():
+    members = torch.randn(3, 30_000, 50)
+    suite = DetectorSuite(["mutual_information"]).fit(members=members[:, :10])
+    found, expected = (suite.score(members=m)["combined"] for m in (members, members[:, ::999]))
+    torch.testing.assert_close(found[::999], expected)

@@ -35,7 +35,7 @@ def fit_best(
     inherited: Collection[str],
 ) -> None:
     """`inherited` are the files that an earlier run wrote, and a resumed checkpoint names."""
-    folder = store.folder_of(f"{keeper.folder(runner.trainer)}/file")
+    folder = store.normalised(keeper.folder(runner.trainer))
     for path, is_monitored in ranks.from_rank(best_paths(runner.trainer)).items():
         if (saved := _saved_weights(runner.trainer, path, trusted=path not in inherited)) is None:
             continue

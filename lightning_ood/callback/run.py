@@ -72,7 +72,7 @@ class Run:
 
     def start_batch(self, batch: Any, index: int | None) -> None:
         if not self._started:
-            self._start(combined=index is None and len(self.sources.evaluated()) > 1)
+            self._start(self._is_combined(index))
         if self.evaluation is not None:
             self.evaluation.start_batch(batch, index or 0)
         elif not self._compared:
@@ -161,8 +161,7 @@ class Run:
         if self._is_lazy():
             return
         self._compared = True
-        combined = index is None and len(self.sources.evaluated()) > 1
-        if combined or self.settings.calibration_data is not None:
+        if self._is_combined(index) or self.settings.calibration_data is not None:
             return
         try:
             with self.runner.undisturbing():
@@ -171,6 +170,10 @@ class Run:
             self._compared = self._rehearsed
             return
         self._comparison.start(batch)
+
+    def _is_combined(self, index: int | None) -> bool:
+        """Whether one batch holds the batches of several loaders."""
+        return index is None and len(self.sources.evaluated()) > 1
 
     def _is_lazy(self) -> bool:
         """A pass of ours would then draw the initial weights."""

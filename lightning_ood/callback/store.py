@@ -12,13 +12,14 @@ from lightning_ood.model.fingerprint import short_name
 from lightning_ood.suite import DetectorSuite
 
 
-def folder_of(path: str) -> str:
+def normalised(path: str) -> str:
+    """The one spelling of a local or remote path."""
     files, inner = url_to_fs(path)
-    return (
-        files.unstrip_protocol(posixpath.dirname(inner))
-        if "://" in path
-        else posixpath.dirname(inner)
-    )
+    return files.unstrip_protocol(inner) if "://" in path else inner
+
+
+def folder_of(path: str) -> str:
+    return posixpath.dirname(normalised(path))
 
 
 def default_folder(trainer: Any) -> str:

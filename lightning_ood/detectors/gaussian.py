@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_ood.checks import require_fraction, require_positive
 from lightning_ood.detectors.base import Detector
-from lightning_ood.functional.gaussian import JITTER, Whitening, squared_length, whiten
-from lightning_ood.functional.numerics import inner, tiles
+from lightning_ood.functional.gaussian import JITTER, Whitening, whiten
+from lightning_ood.functional.numerics import inner, logsumexp, squared_length, tiles
 from lightning_ood.functional.typicality import gaussian_surprise
 from lightning_ood.rows import Rows
 from lightning_ood.statistics import Moments, Statistic
@@ -79,7 +79,7 @@ class RelativeMahalanobis(_Gaussian):
         super().fit(moments)
         total = moments.total_covariance
         # The same jitter in both, so that a direction in which no row varies cancels.
-        share = float(moments.covariance.trace() / total.trace().clamp_min(1e-300)) or 1.0
+        share = float(moments.spread_within / total.trace().clamp_min(1e-300)) or 1.0
         self.background = whiten(total, self.jitter * share, self.shrinkage).matrix
         self.background_offset = self.background @ (self.centre - moments.mean)
 
@@ -143,4 +143,4 @@ class GMM(_Gaussian):
         )
         classes = (len(self.log_peaks), -1)
         distances = torch.cat([part.square_().unflatten(1, classes).sum(2) for part in white])
-        return -(self.log_peaks - distances / 2).logsumexp(1)
+        return -logsumexp(self.log_peaks - distances / 2)

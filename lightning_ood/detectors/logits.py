@@ -15,14 +15,14 @@ from lightning_ood.functional.entropy import (
     split_variance,
     two_sided,
 )
-from lightning_ood.functional.numerics import inner, largest
+from lightning_ood.functional.numerics import inner, largest, logsumexp
 from lightning_ood.rows import Rows, Task
 from lightning_ood.statistics import Moments, Statistic
 
 
 def energy(logits: Tensor, task: Task) -> Tensor:
     """`-logsumexp(logits)`; for several labels a row, minus the sum of their softplus."""
-    return -softplus(logits).sum(1) if task == "multilabel" else -logits.logsumexp(1)
+    return -softplus(logits).sum(1) if task == "multilabel" else -logsumexp(logits)
 
 
 @dataclass(eq=False)

@@ -1,16 +1,17 @@
 """Detectors that compare a row with a bank of reference rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.logits import energy
 from lightning_ood.functional.density import Bandwidth, Kernels, check_bandwidth
-from lightning_ood.functional.gaussian import squared_length
-from lightning_ood.functional.neighbours import kth_distance, largest_products
-from lightning_ood.functional.numerics import length
+from lightning_ood.functional.neighbours import Index
+from lightning_ood.functional.numerics import length, logsumexp, squared_length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Statistic
 from lightning_ood.statistics.sampling import BANK_SIZE
@@ -27,8 +28,18 @@ class BankDetector(Detector):
         return {"bank": FeatureBank(self.bank_size)}
 
 
+class _Searching(BankDetector):
+    """A detector that looks up each row's `k` best points."""
+
+    k: int
+    sketch: Sequence[Tensor] = ()
+
+    def __post_init__(self) -> None:
+        require_count(self.k, "k")
+
+
 @dataclass(eq=False)
-class KNN(BankDetector):
+class KNN(_Searching):
     """The distance to the `k`-th nearest reference row (arXiv:2204.06507).
 
     Attributes:
@@ -39,8 +50,9 @@ class KNN(BankDetector):
     k: int = 1
     normalize: bool = True
 
-    def __post_init__(self) -> None:
-        require_count(self.k, "k")
+    @property
+    def index(self) -> Index:
+        return Index(self.points, self.half_norms, self.sketch)
 
     def fit(self, bank: FeatureBank) -> None:
         points = bank.features()
@@ -49,10 +61,13 @@ class KNN(BankDetector):
         self.centre = points.mean(0)
         self.points = points.sub_(self.centre)
         self.half_norms = -squared_length(self.points) / 2
+        self.sketch = self.index.best_sketch(self.k)
 
     def score(self, rows: Rows) -> Tensor:
-        queries = rows.unit_features if self.normalize else rows.features
-        return kth_distance(queries - self.centre, self.points, self.half_norms, self.k)
+        queries = (rows.unit_features if self.normalize else rows.features) - self.centre
+        kth = self.index.search(queries, self.k)[1][:, -1]
+        # The products only choose the point. Subtracting it keeps the digits that they cancel.
+        return torch.linalg.vector_norm(queries - self.points[kth], dim=1)
 
 
 @dataclass(eq=False)
@@ -76,7 +91,7 @@ class KDE(BankDetector):
 
 
 @dataclass(eq=False)
-class NNGuide(BankDetector):
+class NNGuide(_Searching):
     """The energy, times the mean of the `k` best confidence-weighted cosines (arXiv:2309.14888)."""
 
     k: int = 10
@@ -84,14 +99,16 @@ class NNGuide(BankDetector):
     name = "nnguide"
     needs = ("features", "head")
 
-    def __post_init__(self) -> None:
-        require_count(self.k, "k")
+    @property
+    def index(self) -> Index:
+        return Index(self.points, torch.zeros_like(self.points[:, 0]), self.sketch)
 
     def fit(self, bank: FeatureBank, head: Head) -> None:
         features = bank.features()
-        confidence = head(features).logsumexp(1)
+        confidence = logsumexp(head(features))
         self.points = features.div_(length(features)[:, None]).mul_(confidence[:, None])
+        self.sketch = self.index.best_sketch(self.k)
 
     def score(self, rows: Rows) -> Tensor:
-        guidance = largest_products(rows.unit_features, self.points, self.k)[0].mean(1)
+        guidance = self.index.search(rows.unit_features, self.k)[0].mean(1)
         return energy(rows.logits, "multiclass") * guidance

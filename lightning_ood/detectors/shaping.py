@@ -10,7 +10,7 @@ from lightning_ood.checks import require_choice, require_fraction
 from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.logits import energy
 from lightning_ood.detectors.neighbours import BankDetector
-from lightning_ood.functional.numerics import inner, largest, quantile
+from lightning_ood.functional.numerics import inner, largest, quantile_
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Moments, Statistic
 
@@ -41,7 +41,7 @@ class ReAct(BankDetector, _Reshaping):
 
     def fit(self, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(head)
-        self.cap = quantile(bank.features().flatten(), self.quantile)
+        self.cap = quantile_(bank.features().flatten(), self.quantile)
 
     def _reshape(self, features: Tensor) -> Tensor:
         return features.minimum(self.cap)
@@ -62,7 +62,8 @@ class VRA(BankDetector, _Reshaping):
 
     def fit(self, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(head)
-        self.floor, self.cap = quantile(bank.features(), [self.lower, self.upper])
+        columns = bank.features().T.contiguous()
+        self.floor, self.cap = quantile_(columns, [self.lower, self.upper])
 
     def _reshape(self, features: Tensor) -> Tensor:
         return features.clamp(self.floor, self.cap)
@@ -82,7 +83,7 @@ class DICE(_Reshaping):
 
     def fit(self, head: Head, moments: Moments) -> None:  # type: ignore[override]
         contributions = head.weight * moments.mean
-        kept = contributions > quantile(contributions.flatten(), self.quantile)
+        kept = contributions > quantile_(contributions.flatten().clone(), self.quantile)
         super().fit(Head(head.weight * kept, head.bias))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +10,18 @@ from torch import Tensor
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.logits import energy
-from lightning_ood.functional.gaussian import squared_length
-from lightning_ood.functional.numerics import inner, length
+from lightning_ood.functional.numerics import inner, length, squared_length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Moments, Statistic
+
+
+def _least_squares(matrix: Tensor, target: Tensor) -> Tensor:
+    """`pinv(matrix) @ target`, through the smaller Gram matrix, which is faster than an SVD."""
+    # Singular values below float32's rounding are noise, as in a head whose rows sum to 0.
+    invert = partial(torch.linalg.pinv, rtol=1e-6**2, hermitian=True)
+    if len(matrix) <= matrix.shape[1]:
+        return matrix.T @ (invert(matrix @ matrix.T) @ target)
+    return invert(matrix.T @ matrix) @ (matrix.T @ target)
 
 
 @dataclass(eq=False)
@@ -39,9 +48,7 @@ class Residual(Detector):
         dimensions = self.dimensions or min(width, int(moments.counts.sum())) // 2
         if dimensions >= width:
             raise ValueError(f"`dimensions` must be below the {width} features, not {dimensions}.")
-        weight = head.weight.double()
-        # Singular values below float32's rounding are noise, as in a head whose rows sum to 0.
-        self.origin = -torch.linalg.pinv(weight, rtol=1e-6) @ head.bias.double()
+        self.origin = -_least_squares(head.weight.double(), head.bias.double())
         offset = moments.mean - self.origin
         axes = torch.linalg.eigh(moments.total_covariance.addr_(offset, offset)).eigenvectors
         self.minor_axes = axes[:, : width - dimensions].T.contiguous()

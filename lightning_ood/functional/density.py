@@ -8,8 +8,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_finite, as_matrix, require_choice, require_positive
-from lightning_ood.functional.gaussian import squared_length
-from lightning_ood.functional.numerics import exact, inner, tiles
+from lightning_ood.functional.numerics import exact, inner, squared_length, tiles
 
 Bandwidth = float | Literal["scott", "cv"]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_finite, as_matrix
-from lightning_ood.functional.numerics import exact, inner, tiles
+from lightning_ood.functional.numerics import exact, inner, squared_length, tiles
 
 JITTER = 1e-6
 
@@ -40,10 +40,6 @@ def whiten(cov: Tensor, jitter: float = JITTER, shrinkage: float = 0.0) -> White
         raise ValueError("`cov` is singular, so it needs a `jitter` above 0.")
     variances = (1 - shrinkage) * variances.clamp_min(0) + ridge
     return Whitening((axes * variances.rsqrt()).T.contiguous(), variances.log().sum())
-
-
-def squared_length(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=-1).square()
 
 
 def checked_whitening(cov: Array, jitter: float) -> Tensor:

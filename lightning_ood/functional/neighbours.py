@@ -1,25 +1,135 @@
 """Exact search for the largest inner products."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lightning_ood.functional.numerics import inner, tiles
+from lightning_ood.functional.numerics import inner, squared_length, tiles
 
 # Just under the size at which glibc maps fresh pages for each tile, which would double the time.
 _TILE = 8_000_000
+_GROUP = 32
+# The product of one chosen pair takes as long as this many within a matrix product.
+_PAIR_COST = 128
 
 
-def largest_products(
-    queries: Tensor, bank: Tensor, k: int, offset: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The `k` largest of `queries @ bank.T + offset` in each row, falling, and their columns."""
-    found = [
-        _top(inner(queries[tile], bank, offset), min(k, len(bank)))
-        for tile in tiles(queries.shape[0], len(bank), _TILE)
-    ]
-    return torch.cat([values for values, _ in found]), torch.cat([index for _, index in found])
+class Index(NamedTuple):
+    """Finds the largest of `query @ point + offset` over the points.
+
+    Real features vary along few axes. A row's sketch is its coordinates on those axes and the
+    length of what they miss. By Cauchy-Schwarz the product of two sketches is at least that of
+    their rows, so a narrow product rules out nearly every point, and never a right one.
+    """
+
+    points: Tensor
+    offsets: Tensor
+    sketch: Sequence[Tensor] = ()
+    """The orthonormal axes and the points' sketches, where those save time."""
+
+    def best_sketch(self, k: int) -> Sequence[Tensor]:
+        """The one that finds the top `k` soonest, if any. The points must be in random order."""
+        (count, width), points = self.points.shape, self.points
+        if count * width < 2**22 or width < 64 or count < 8 * _PAIR_COST * (k + 1):
+            return ()
+        trial, sample = points[-32:], slice(-4128, -32)
+        floors = self._plain(trial, k + 1)[0][:, -1:]  # Each finds itself too.
+        widest = min(width // 4, 512)
+        axes = _main_axes(points[:4096], widest - 2)
+
+        def cost(axes: Tensor) -> float:
+            """As a share of the plain search's. About twice as many points survive an OOD row."""
+            bounds = _bounds(trial, axes, _sketches(points[sample], axes, self.offsets[sample]))
+            survivors = 2 * float((bounds >= floors).float().mean())
+            return (len(axes) + 32) / width + _PAIR_COST * survivors
+
+        costs = {size - 2: cost(axes[: size - 2]) for size in (widest, widest // 2, widest // 4)}
+        size = min(costs, key=costs.__getitem__)
+        if not costs[size] < 0.6:
+            return ()
+        return [axes[:size], _sketches(points, axes[:size], self.offsets, -count % _GROUP)]
+
+    def search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each query's `k` largest values, falling, and their points' positions."""
+        k = min(k, len(self.points))
+        # How many points survive depends on the data, which would stall a GPU and break a graph.
+        prunes = bool(self.sketch) and queries.is_cpu and not torch.compiler.is_exporting()
+        found = []
+        for tile in tiles(queries.shape[0], len(self.points), _TILE):
+            pruned = self._pruned(queries[tile], k) if prunes else None
+            prunes = pruned is not None  # Rows that defeat the bounds tend to come together.
+            found.append(pruned or self._plain(queries[tile], k))
+        return torch.cat([values for values, _ in found]), torch.cat([at for _, at in found])
+
+    def _plain(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return _top(inner(queries, self.points, self.offsets), k)
+
+    def _pruned(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
+        """None if the bounds rule out too little. Groups of points are ruled out first."""
+        groups = _bounds(queries, *self.sketch).T.unflatten(0, (-1, _GROUP))
+        maxima, groups = groups.amax(1).T.contiguous(), groups.permute(2, 0, 1)
+        bounds, likely = _top(maxima, 2 * k + 1)
+        if not bounds.isfinite().all():
+            return None
+        # The k-th best value among any points is a floor under the k-th best of all.
+        each = torch.arange(len(queries))[:, None]
+        points = likely * _GROUP + groups[each, likely].argmax(2)
+        values = self._values(queries, each.expand_as(points), points)
+        floors = values.minimum(bounds).topk(k).values[:, -1:]
+
+        affordable = groups.numel() // _PAIR_COST
+        asked, group = (maxima >= floors).nonzero().unbind(1)
+        if len(asked) > affordable:
+            return None
+        pair, member = (groups[asked, group] >= floors[asked]).nonzero().unbind(1)
+        if len(pair) > affordable:
+            return None
+        asked, points = asked[pair], group[pair] * _GROUP + member
+
+        # Each query's survivors fill a row of a table, from the left.
+        starts = torch.searchsorted(asked, each)
+        places = torch.arange(len(asked)) - starts[asked, 0]
+        table = floors.new_full((len(queries), int(places.max()) + 1), -torch.inf)
+        table[asked, places] = self._values(queries, asked, points)
+        top = table.topk(k)
+        return top.values, points[starts + top.indices]
+
+    def _values(self, queries: Tensor, asked: Tensor, points: Tensor) -> Tensor:
+        """Of chosen pairs, given the positions of their queries and points."""
+        step = max(1, 2**18 // queries.shape[1])
+        pairs = zip(asked.flatten().split(step), points.flatten().split(step), strict=True)
+        products = [
+            self.points.index_select(0, point).mul_(queries.index_select(0, query)).sum(1)
+            for query, point in pairs
+        ]
+        return torch.cat(products).view(points.shape) + self.offsets[points]
+
+
+def _main_axes(rows: Tensor, count: int) -> Tensor:
+    """Near the principal axes, by subspace iteration. Any orthonormal ones keep a search exact."""
+    axes, columns = rows[:count], rows.T.contiguous()
+    for _ in range(2):
+        axes = torch.linalg.qr(inner(columns, inner(axes, rows))).Q.T.contiguous()
+    return axes
+
+
+def _sketches(rows: Tensor, axes: Tensor, last: Tensor, padding: int = 0) -> Tensor:
+    """Rows of padding have a bound of minus infinity."""
+    coordinates = inner(rows, axes)
+    # The margin is far above the rounding of this difference, and of the sketches' product.
+    missed = (1 + 1e-4) * squared_length(rows) - squared_length(coordinates)
+    sketches = pad(coordinates, (0, 2, 0, padding))
+    sketches[: len(rows), -2], sketches[: len(rows), -1] = missed.clamp_min(0).sqrt(), last
+    sketches[len(rows) :, -1] = -torch.inf
+    return sketches
+
+
+def _bounds(queries: Tensor, axes: Tensor, sketches: Tensor) -> Tensor:
+    ones = queries.new_ones(len(queries))  # Each meets its point's offset.
+    return inner(_sketches(queries, axes, ones), sketches)
 
 
 def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -36,10 +146,3 @@ def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     columns = torch.cat([members.flatten(1), rest], 1)
     top = values.gather(1, columns).topk(k)
     return top.values, columns.gather(1, top.indices)
-
-
-def kth_distance(queries: Tensor, bank: Tensor, half_norms: Tensor, k: int) -> Tensor:
-    """The distance to the `k`-th nearest row of `bank`, given minus half its squared lengths."""
-    _, nearest = largest_products(queries, bank, k, half_norms)
-    # The products only choose the row. Subtracting it keeps the digits that they cancel.
-    return torch.linalg.vector_norm(queries - bank[nearest[:, -1]], dim=1)

@@ -69,7 +69,7 @@ def inner(rows: Tensor, others: Tensor, offset: Tensor | None = None) -> Tensor:
     if (
         torch.compiler.is_exporting()
         or not (rows.is_cpu and rows.dtype == torch.float32)
-        or rows.shape[0] * others.numel() < 2**23
+        or max(rows.shape[0], 8) * others.numel() < 2**23
     ):
         return torch.nn.functional.linear(rows, others, offset)
     if len(rows) == 1 and torch.backends.mkldnn.is_available():  # Bound by memory, not arithmetic.
@@ -86,6 +86,14 @@ def _convolve(pixels: Tensor, filters: Tensor, bias: Tensor | None = None) -> Te
     return torch.nn.functional.conv2d(image, filters[:, :, None, None], bias)[0, :, :, 0].T
 
 
+def allocate(like: Tensor, rows: int) -> Tensor:
+    """Room for rows like these. NumPy asks for huge pages, which are far faster to touch first."""
+    shape = rows, *like.shape[1:]
+    if like.is_cpu:
+        return torch.from_numpy(np.empty(shape, like.numpy().dtype))
+    return like.new_empty(shape)
+
+
 def tiles(rows: int, cost: int, budget: int = TILE) -> list[slice]:
     """Slices over `rows` that each fit the budget, when one row takes `cost` elements."""
     if torch.compiler.is_exporting():  # A loop would fix the batch size in the graph.
@@ -95,7 +103,11 @@ def tiles(rows: int, cost: int, budget: int = TILE) -> list[slice]:
 
 
 def sort(values: Tensor) -> Tensor:
-    """The sorted values of a vector. NumPy's vectorised sort is much the faster on a CPU."""
+    """Along the last dimension.
+
+    On a CPU, NumPy's vectorised sort is much faster than torch's. It beats NumPy's own partition
+    too, which the ties that a ReLU leaves can slow twentyfold.
+    """
     return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
 
 
@@ -104,16 +116,26 @@ def length(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1).clamp_min(1e-30)
 
 
+def squared_length(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1).square()
+
+
+def logsumexp(rows: Tensor) -> Tensor:
+    """Over dimension 1. `torch.logsumexp` is up to six times slower, where terms underflow."""
+    return rows.amax(1) - rows.log_softmax(1).amax(1)
+
+
 def largest(rows: Tensor, count: int) -> Tensor:
     """Each row's `count` largest values, in no particular order."""
     if not rows.is_cpu or torch.compiler.is_exporting():
         return rows.topk(count, sorted=False).values
-    return torch.from_numpy(np.partition(rows.numpy(), -count)[:, -count:])
+    return sort(rows)[:, -count:]
 
 
-def quantile(values: Tensor, levels: float | list[float]) -> Tensor:
-    """Along dimension 0. Unlike `torch.quantile`, it takes any number of values."""
-    ordered = np.sort(values.movedim(0, -1).contiguous().cpu().numpy())
+def quantile_(values: Tensor, levels: float | list[float]) -> Tensor:
+    """Over the last dimension, which it may reorder. Unlike `torch.quantile`, it has no limit."""
+    ordered = values.cpu().numpy()
+    ordered.sort()
     position = np.asarray(levels) * (ordered.shape[-1] - 1)
     low, high = (ordered[..., side(position).astype(int)] for side in (np.floor, np.ceil))
     return torch.as_tensor((low + (high - low) * (position % 1)).T).to(values)

@@ -30,8 +30,8 @@ class Statistic(ABC):
     def needs_logits(self) -> bool:
         return False
 
-    def check_size(self, width: int, classes: int) -> None:  # noqa: B027
-        """Refuse features that would not fit in memory, before any work is done."""
+    def check_size(self, first: Rows) -> None:  # noqa: B027
+        """Refuse data that would not fit in memory, by its first batch and before any work."""
 
     @abstractmethod
     def update(self, rows: Rows) -> None:

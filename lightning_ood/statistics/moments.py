@@ -60,12 +60,23 @@ class Moments(Statistic):
         return self.scatter.triu().add_(self.scatter.triu(1).mT).div_(rows)
 
     @property
+    def spread_within(self) -> Tensor:
+        """The trace of the pooled covariance."""
+        return self.scatter.trace() / self.counts.sum()
+
+    @property
     def total_covariance(self) -> Tensor:
         """`[D, D]`, about the mean of all rows. Needs `spread="pooled"`."""
         between = (self.means - self.mean) * (self.counts / self.counts.sum()).sqrt()[:, None]
         return self.covariance.addmm_(between.T, between)
 
-    def check_size(self, width: int, classes: int) -> None:
+    def check_size(self, first: Rows) -> None:
+        if self.spread and "features" in first:
+            by_class = self.spread == "class" and "labels" in first
+            classes = len(first.labels.unique()) if by_class else 1
+            self._require_room(first.features.shape[1], classes)
+
+    def _require_room(self, width: int, classes: int) -> None:
         if self.spread == "class":
             require_room(
                 8 * classes * width**2,
@@ -145,7 +156,7 @@ class Moments(Statistic):
         """Make room for `classes`, and return their rows in the tables."""
         width = len(origin)
         known = torch.cat([self.classes.to(classes.device), classes]).unique()
-        self.check_size(width, len(known))
+        self._require_room(width, len(known))
         if not len(self.classes):
             self.origin = origin.to(torch.float64, copy=True)
             self.classes = known[:0]

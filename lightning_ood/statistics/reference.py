@@ -30,10 +30,8 @@ class Reference(Statistic):
         self.buffer = Buffer(BLOCK)
         self.held: list[Rows] = []
         self.waiting: list[Rows] = []  # For a head, which a stream may name only at the fit.
-        if "features" in first and self.statistics:
-            classes = len(first.labels.unique()) if "labels" in first else 1
-            for statistic in self.statistics.values():
-                statistic.check_size(first.features.shape[1], classes)
+        for statistic in self.statistics.values():
+            statistic.check_size(first)
 
     @property
     def needs_logits(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lightning_ood.functional.numerics import tiles
+from lightning_ood.functional.numerics import allocate, tiles
 from lightning_ood.rows import Rows
 from lightning_ood.statistics.base import Statistic, require_room
 
@@ -65,31 +65,30 @@ class FeatureBank(Statistic):
 
     def features(self) -> Tensor:
         """A new tensor of the kept rows in key order, so that any prefix is a sample too."""
-        return self.store.index_select(0, self.slots)
+        slots = self.slots[self.keys.argsort(stable=True)]
+        return torch.index_select(self.store, 0, slots, out=allocate(self.store, len(slots)))
 
     def update(self, rows: Rows) -> None:
         self._add(keyed(rows).columns["keys"], rows.features, len(rows))
 
     def merge(self, other: Self) -> None:
         if other.seen:
-            self._add(other.keys, other.features(), other.seen)
+            self._add(other.keys, other.store[other.slots], other.seen)
 
     def _add(self, keys: Tensor, features: Tensor, seen: int) -> None:
         self._make_room(min(self.seen + seen, self.size), features)
         self.seen += seen
         old, keys = len(self.keys), torch.cat([self.keys.to(keys), keys])
-        chosen = (
-            _smallest_distinct(keys, self.size)
-            if self.seen > self.size
-            else keys.argsort(stable=True)
-        )
-        enters = chosen >= old
-        slots = torch.empty_like(chosen)
-        slots[~enters] = self.slots.to(keys)[chosen[~enters]]
-        free = keys.new_ones(len(self.store)).index_fill_(0, slots[~enters], 0).nonzero()[:, 0]
-        slots[enters] = free[: int(enters.sum())]
-        self.store.index_copy_(0, slots[enters], features.index_select(0, chosen[enters] - old))
-        self.keys, self.slots = keys[chosen], slots
+        if self.seen <= self.size:
+            self.store[old : len(keys)] = features
+            self.keys, self.slots = keys, torch.arange(len(keys), device=keys.device)
+            return
+        chosen = _smallest_distinct(keys, self.size)
+        staying, entering = chosen[chosen < old], chosen[chosen >= old]
+        taken = self.slots.to(keys)[staying]
+        free = keys.new_ones(self.size).index_fill_(0, taken, 0).nonzero()[: len(entering), 0]
+        self.store[free] = features.index_select(0, entering - old)
+        self.keys, self.slots = keys[torch.cat([staying, entering])], torch.cat([taken, free])
 
     def _make_room(self, rows: int, like: Tensor) -> None:
         width = like.shape[1]
@@ -99,7 +98,7 @@ class FeatureBank(Statistic):
             "Pool the features, choose a narrower `layer`, or lower the detector's `bank_size`.",
         )
         if rows > len(self.store):
-            wider = like.new_empty(min(self.size, max(rows, 4 * len(self.store))), width)
+            wider = allocate(like, min(self.size, max(rows, 4 * len(self.store))))
             wider[: len(self.store)] = self.store.reshape(-1, width)
             self.store = wider
 
