@@ -17,12 +17,14 @@ from tests.support import (
     FAR,
     TEST,
     TRAIN,
+    Model,
     assert_scores_match,
     by_hand,
     finished,
     fit,
     loader,
     python,
+    trainer,
 )
 
 pytestmark = pytest.mark.cuda
@@ -92,25 +94,34 @@ def test_credibility():
         torch.testing.assert_close(read(found), on("cuda", read(expected)))
 
 
+class Strict(L.Callback):
+    """Forbids syncs from before the OOD callback's batch hooks until after them."""
+
+    def __init__(self, mode):
+        self.mode = mode
+
+    def on_test_batch_start(self, trainer, module, batch, index):
+        if index and self.mode == "error":
+            torch.cuda.set_sync_debug_mode("error")
+
+    def on_test_batch_end(self, *_):
+        if self.mode == "default":
+            torch.cuda.set_sync_debug_mode("default")
+
+
 def test_callback_never_waits_between_batches():
-    class Strict(L.Callback):
-        """Forbids syncs from before the OOD callback's batch hooks until after them."""
-
-        def __init__(self, mode):
-            self.mode = mode
-
-        def on_test_batch_start(self, trainer, module, batch, index):
-            if index and self.mode == "error":
-                torch.cuda.set_sync_debug_mode("error")
-
-        def on_test_batch_end(self, *_):
-            if self.mode == "default":
-                torch.cuda.set_sync_debug_mode("default")
-
     ood = OODCallback(CHECKED, ood_data={"far": FAR})
     fitter, model = fit(Strict("error"), ood, Strict("default"), accelerator="cuda", devices=1)
     fitter.test(model, loader(*TEST))
     assert_scores_match(ood.scores["id"], model, TEST[0])
+
+
+def test_nor_for_segmentation():
+    data = loader(torch.randn(100, 3, 8, 8), torch.randint(4, (100, 8, 8)))
+    ood = OODCallback(reference_data=data)
+    tester = trainer(Strict("error"), ood, Strict("default"), accelerator="cuda", devices=1)
+    tester.test(Model(torch.nn.Conv2d(3, 4, 1)), data)
+    assert len(ood.scores["id"]["combined"]) == 100
 
 
 def test_guarded_model_follows_to_the_gpu():

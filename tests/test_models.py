@@ -9,6 +9,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_ood import DetectorSuite, GuardedModel, OODCallback
@@ -436,3 +437,69 @@ def test_segmentation(stride):
     )
     assert_close(GuardedModel(model, ood.suite)(x).p_value, ood.p_values["id"])
     assert "ood_test/id/score_maps" in EventAccumulator(board.log_dir).Reload().Tags()["images"]
+
+
+def test_a_pixel_of_no_class_is_named():
+    x, y = torch.randn(20, 3, 8, 8), torch.randint(4, (20, 8, 8))
+    model = Wrapper(lambda m, x: m.conv(x), conv=nn.Conv2d(3, 4, 1))
+    y[17, 2, 3] = 7
+    with pytest.raises(ValueError, match="one reads as 7"):
+        trainer(OODCallback(reference_data=loader(x[:9], y[:9]))).test(model, loader(x, y))
+
+
+class Twice(Wrapper):
+    """Its step gives no usable recording, so the callback runs the model itself."""
+
+    def test_step(self, batch):
+        self(batch[0]) + self(-batch[0])
+
+
+@pytest.mark.parametrize("kind", ["plain", "twice", "dropout"])
+def test_no_value_is_read_between_batches(kind):
+    """On a GPU each read would be a wait."""
+
+    class Marked(OODCallback):
+        def on_test_batch_start(self, trainer, module, batch, index):
+            if index == 1:
+                profiler.start()
+            super().on_test_batch_start(trainer, module, batch, index)
+
+        def on_test_epoch_end(self, *arguments):
+            profiler.stop()
+            super().on_test_epoch_end(*arguments)
+
+    layers = {"body": body().extend([nn.BatchNorm1d(12), nn.Dropout()]), "fc": nn.Linear(12, 3)}
+    model, data = (Twice if kind == "twice" else Wrapper)(plain, **layers), loader(*TRAIN)
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    trainer(Marked(reference_data=data, mc_dropout=3 * (kind == "dropout"))).test(model, data)
+    ran = {event.name for event in profiler.events() if not event.cpu_parent}
+    assert "aten::clone" in ran
+    assert not ran & {"aten::item", "aten::is_nonzero", "aten::equal", "aten::nonzero"}
+
+
+def test_passes_of_our_own_leave_every_kind_of_buffer_as_it_was():
+    def counting(m, x):
+        m.calls += 1
+        m.total = m.total + len(x)
+        return plain(m, (m.mixing @ x.T).T * m.ones)
+
+    model = Twice(counting, body=body(), fc=nn.Linear(12, 3))
+    for name in ("calls", "total"):
+        model.register_buffer(name, torch.zeros(()), persistent=False)
+    model.register_buffer("mixing", torch.eye(8).to_sparse())
+    model.register_buffer("ones", torch.ones(1).expand(8))
+    trainer(OODCallback(reference_data=loader(*TRAIN))).test(model, loader(*TEST))
+    assert (model.calls, model.total) == (2 * len(loader(*TEST)), 2 * len(TEST[0]))
+
+
+def test_checkpointed_attention_is_not_taken_for_the_head():
+    def encode(m, x):
+        tokens = x.view(-1, 2, 4)
+        return m.attention(tokens, tokens, tokens)[0].flatten(1)
+
+    model = Wrapper(
+        lambda m, x: m.fc(checkpoint(encode, m, x, use_reentrant=False)),
+        attention=nn.MultiheadAttention(4, 2, batch_first=True),
+        fc=nn.Linear(8, 3),
+    )
+    assert_features(run(model)[0], lambda x: encode(model, x))

@@ -33,7 +33,7 @@ class ReferenceIntake(Intake):
         super().__init__(settings, reader)
         task = reader.layout.task
         self.suite = DetectorSuite(settings.detectors, alpha=settings.alpha or 0.05, task=task)
-        self.head = reader.logit_head()
+        self.head = reader.logit_head
         self.marginals = Marginals()
 
     def _take(self, block: Rows) -> None:

@@ -78,11 +78,12 @@ class Runner:
             self._set_buffers(ranks.from_rank(own))
 
     def _set_buffers(self, values: dict[str, Tensor]) -> None:
+        """Whether or not they differ, as asking would stall a GPU. Autograd does not notice."""
         for name, buffer in self.module.named_buffers():
-            value = values.get(name, buffer).to(buffer.device)
-            if value.shape == buffer.shape and not value.equal(buffer):
-                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                    buffer.copy_(value)
+            writable = buffer.layout == torch.strided and 0 not in buffer.stride()
+            if writable and name in values and values[name].shape == buffer.shape:
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.data.copy_(values[name])
 
     def transfer(self, batch: Any, index: int = 0) -> Any:
         trainer, hook = self.trainer, "on_before_batch_transfer"

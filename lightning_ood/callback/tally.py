@@ -42,7 +42,7 @@ class Tally(Intake):
         super().__init__(runner.settings, reader)
         self.fit, self.labels, self.device = suite.fitted, labels, runner.device
         self.wants_pictures = bool(boards(runner.trainer))
-        self.head = reader.logit_head()
+        self.head = reader.logit_head
         self.known, self.unknown = (Findings([*suite.detectors, COMBINED]) for _ in range(2))
 
     def score(self, rows: Rows) -> dict[str, Tensor]:
@@ -58,6 +58,8 @@ class Tally(Intake):
         """
         with ranks.together():
             self.flush()
+            for part in self.known.parts if self.labels == "id" else ():
+                require_usual_targets(part)  # Maps wait until now, as each batch is a block.
         if may_repeat and ranks.world_size() > 1:
             seen = self.known or self.unknown
             first, *others = ranks.gathered(seen.scores_in(seen.table) if seen else None)
@@ -85,8 +87,6 @@ class Tally(Intake):
         return rows
 
     def _take(self, block: Rows) -> None:
-        if self.labels == "id":
-            require_usual_targets(block)
         scores = self.score(block)
         block = block.with_logits(self.head)
         kept = block.only("ids", "pictures").replace(
@@ -95,6 +95,8 @@ class Tally(Intake):
         if block.task == "segmentation":
             self._take_pixels(block, scores, kept)
             return
+        if self.labels == "id":
+            require_usual_targets(block)
         unknown = block.columns.get("unknown", torch.zeros_like(block.finite))
         judged = ~(unknown | block.columns.get("ignored", False) | block.columns.get("odd", False))
         kept = kept.replace(
@@ -124,8 +126,13 @@ class Tally(Intake):
             judged = counted & ~marked
             wrong = (logits.max(1).indices != targets) & judged
             loss = wrong.flatten(1).sum(1) / judged.flatten(1).sum(1).clamp_min(1)
+            odd = block.columns["odd"]
             kept = kept.replace(
-                loss=loss, judged=judged.flatten(1).any(1), marked=marked.flatten(1).any(1)
+                loss=loss,
+                judged=judged.flatten(1).any(1),
+                marked=marked.flatten(1).any(1),
+                odd=odd.flatten(1).any(1),
+                targets=(targets * odd).flatten(1).amax(1),
             )
         for name, scores in maps.items():
             histogram = self.known.pixels.get(name) or ScoreHistogram.empty(scores.device)

@@ -12,6 +12,7 @@ from lightning_ood.functional.numerics import exact, inner, squared_length, tile
 
 Bandwidth = float | Literal["scott", "cv"]
 
+_LOG2_E = math.log2(math.e)
 _LOG_TINY = math.log(torch.finfo(torch.float64).tiny)
 
 
@@ -47,9 +48,10 @@ class Kernels(NamedTuple):
 
 
 def _logsumexp_(values: Tensor) -> Tensor:
-    """Over each row, in place. The clamp avoids denormal numbers, which are very slow."""
-    peak = values.amax(1, keepdim=True)
-    return values.sub_(peak).clamp_min_(-60).exp_().sum(1).log() + peak[:, 0]
+    """Over each row, in place. Base 2 is the faster, and the clamp avoids slow denormal numbers."""
+    peak = values.amax(1, keepdim=True) * _LOG2_E
+    torch.add(-peak, values, alpha=_LOG2_E, out=values)
+    return (values.clamp_(-90, 90).exp2_().sum(1).log2() + peak[:, 0]) / _LOG2_E
 
 
 def check_bandwidth(bandwidth: Bandwidth) -> None:

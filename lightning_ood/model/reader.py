@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -104,8 +104,8 @@ class Reader:
             with dropping(self.model):
                 draws = [single.run(forward, batch)[1] for _ in range(self.layout.mc_dropout)]
             with exact():
-                name, head = "means" if rows.task == "regression" else "logits", self.logit_head()
-                members = [draw.with_logits(head).columns[name] for draw in draws]
+                name = "means" if rows.task == "regression" else "logits"
+                members = [draw.with_logits(self.logit_head).columns[name] for draw in draws]
             rows = rows.replace(members=torch.stack(members, 1))
         return output, rows
 
@@ -161,6 +161,7 @@ class Reader:
         """That head, if the features are what enters it."""
         return self.head() if self.layout.layer is None or self.layout.scale is not None else None
 
+    @cached_property
     def logit_head(self) -> Head | None:
         """The map from the features to the model's real logits, if that is linear."""
         head = self.head()
