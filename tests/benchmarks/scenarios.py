@@ -24,20 +24,19 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 WORDNET = Path("/usr/share/wordnet")
 
 
+def load_fashion():
+    def read_idx(name, header):
+        content = gzip.decompress((FASHION / f"train-{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
+
+    return read_idx("images-idx3", 16).reshape(-1, 28, 28), read_idx("labels-idx1", 8)
+
+
 def load_images(data):
     """name -> (grey images [N, 1, 28, 28] in [0, 1], labels)."""
-
-    def read_idx(name, header):
-        return np.frombuffer(
-            gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=header
-        )
-
     mnist, cifar = np.load(data / "mnist.npz"), np.load(data / "cifar10_grey8.npz")
     sets = {
-        "fashion": (
-            read_idx("train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28),
-            read_idx("train-labels-idx1-ubyte.gz", 8),
-        ),
+        "fashion": load_fashion(),
         "mnist": (mnist["train_images"], mnist["train_labels"]),
         "cifar": (cifar["train_features"].reshape(-1, 8, 8), cifar["train_labels"]),
     }

@@ -1,0 +1,70 @@
+"""Each detector that pytorch-ood has too, with a profile of where its time goes."""
+
+from functools import partial
+
+import torch
+from torch.profiler import profile
+
+from lightning_ood import DetectorSuite
+from lightning_ood.functional.numerics import inner
+from tests.benchmarks.peers import pairs
+from tests.benchmarks.speed.inputs import features, queries
+from tests.benchmarks.speed.timing import fastest, ranked_alike, rounded, row
+
+COLUMNS = [
+    *("Detector", "Ours, ms", "pytorch-ood, ms", "Ratio", "Over bare", "Target"),
+    *("Products, ms", "Factorising, ms", "Other tensor work, ms", "Our peak MB", "Agreement"),
+]
+PRODUCTS = {"mkldnn_convolution", "mm", "addmm", "addmm_", "bmm", "mv", "addmv_"}
+FACTORISING = {"_linalg_eigh", "linalg_cholesky_ex", "linalg_solve_triangular", "linalg_qr"}
+
+
+def _profiled(call, device):
+    """The fastest of a few runs: its ms in products, factorising and all else, and its FLOP."""
+    runs = []
+    for _ in range(5):
+        with profile(with_flops=True) as profiler:
+            call()
+        spent, events = [0, 0, 0], profiler.key_averages()
+        for event in (event for event in events if event.key.startswith("aten::")):
+            name = event.key.removeprefix("aten::")
+            own = event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
+            spent[0 if name in PRODUCTS else 1 if name in FACTORISING else 2] += own / 1e3
+        runs.append(spent)
+    # The profiler also counts a FLOP for each element that is added or multiplied.
+    flop = sum(event.flops for event in events if event.key not in ("aten::add", "aten::mul"))
+    return min(runs, key=sum), flop
+
+
+def run(device):
+    """Each detector"""
+
+    def ours(detector):
+        # A detector that learns nothing from the rows needs just one, and the peer's gets none.
+        rows = slice(None if detector.statistics() else 1)
+        return DetectorSuite([detector]).fit(z[rows], y[rows], head=head).score(x)["combined"]
+
+    def theirs(fit):
+        return fit(z, y)(x)
+
+    (z, y, head), x = features(20_000, 512, 100, device), queries(5000, 512, 100, device)
+    a, b = torch.randn(4096, 2048, device=device), torch.randn(2048, 2048, device=device)
+    products = fastest({"`torch.mm`": lambda: a @ b.T, "ours": partial(inner, a, b)}, seconds=5)
+    rates = {name: 2 * len(a) * b.numel() / run.seconds for name, run in products.items()}
+    for name, (detector, fit) in pairs(*head).items():
+        calls = {"ours": partial(ours, detector), "theirs": partial(theirs, fit)}
+        own, peer = fastest(calls).values()
+        spent, flop = _profiled(calls["ours"], device)
+        ratio, over_bare = peer.seconds / own.seconds, own.seconds * rates["`torch.mm`"] / flop
+        row(
+            f"`{name}`",
+            *(rounded(run.seconds * 1e3) for run in (own, peer)),
+            *(f"{rounded(each)}x" for each in (ratio, over_bare)),
+            "met" if ratio >= 2 or over_bare <= 1.3 else "**missed**",
+            *(f"{each:,.1f}" for each in spent),
+            f"{own.megabytes:,.0f}",
+            # The peer's differs by design: see docs/detectors.md.
+            "" if name == "gmm" else ranked_alike(own.result, peer.result),
+        )
+    found = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in rates.items())
+    print(f"\nA large float32 product, in GFLOP/s: {found}.")

@@ -1,0 +1,202 @@
+"""The callback and `GuardedModel`."""
+
+import tempfile
+from functools import partial
+
+import lightning as L
+import torch
+import torchvision
+from pytorch_ood import detector as peer
+from pytorch_ood.metrics import OODMetrics
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_ood import DetectorSuite, GuardedModel, OODCallback
+from lightning_ood.detectors import KNN
+from tests.benchmarks.speed.inputs import features, queries
+from tests.benchmarks.speed.timing import Timed, clock, close, compare
+
+
+class Classifier(L.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def test_step(self, batch):
+        self(batch[0])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4)
+
+
+class Pace:
+    """Scales each run to the speed that a ResNet's body had in the first.
+
+    A shared processor's speed drifts by more than the few percent to be measured. Further passes
+    through the body still count in full. A GPU is left alone, as timing a pass would stall it.
+    """
+
+    def __init__(self, net, device):
+        self.first, self.seconds, self.images = None, 0, 0
+        if device == "cpu":
+            net.conv1.register_forward_pre_hook(self._enter)
+            net.avgpool.register_forward_hook(self._leave)
+
+    def _enter(self, *_):
+        self.entered = clock()
+
+    def _leave(self, _, __, output):
+        self.seconds += clock() - self.entered
+        self.images += len(output)
+
+    def run(self, call, *arguments):
+        self.seconds, self.images, started = 0, 0, clock()
+        result = call(*arguments)
+        seconds, pace = clock() - started, self.seconds / self.images if self.images else 1
+        self.first = self.first or pace
+        return Timed(result, seconds * self.first / pace)
+
+
+def images(rows, side, scale=1.0):
+    data = TensorDataset(scale * torch.randn(rows, 3, side, side), torch.arange(rows) % 10)
+    return DataLoader(data, 32)
+
+
+def resnet():
+    return Classifier(torchvision.models.resnet18(num_classes=10)).eval()
+
+
+def run(device):
+    """In a Trainer, and serving"""
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"accelerator": device, "devices": 1, "default_root_dir": folder, "max_epochs": 1}
+        trainer = partial(L.Trainer, **options, **dict.fromkeys(quiet, False))
+        _whole_job(trainer, device)
+        _beside_the_bare_model(trainer, device)
+        _training_steps(trainer)
+
+
+def _whole_job(trainer, device):
+    model = resnet()
+    train, inside, outside = images(4000, 64), images(1000, 64), images(1000, 64, 1.02)
+    encoder, head = nn.Sequential(*list(model.net.children())[:-1], nn.Flatten()), model.net.fc
+
+    def ours():
+        detectors = ["mahalanobis", KNN(50), "vim", "energy"]
+        callback = OODCallback(detectors, reference_data=train, ood_data={"ood": outside})
+        (logged,) = trainer(callbacks=[callback]).test(model, inside, verbose=False)
+        return logged["ood_test/ood/knn/auroc"]
+
+    def theirs(cached):
+        model.to(device)
+        detectors = [
+            peer.Mahalanobis(encoder).to(device),
+            peer.ViM(encoder, 256, head.weight, head.bias).to(device),
+            peer.KNN(encoder).to(device),
+        ]
+        data = [[(x.to(device), y) for x, y in loader] for loader in (train, inside, outside)]
+        if cached:
+            data = [
+                [(torch.cat([encoder(x) for x, _ in part]), torch.cat([y for _, y in part]))]
+                for part in data
+            ]
+            calls = [lambda z: peer.EnergyBased.score(head(z))]
+            calls += [each.fit_features(*data[0][0]).predict_features for each in detectors]
+        else:
+            calls = [peer.EnergyBased(model), *(each.fit(train) for each in detectors)]
+        for call in calls:
+            metrics = OODMetrics()
+            for part, label in ((data[1], 0), (data[2], -1)):
+                for x, y in part:
+                    metrics.update(call(x), torch.full_like(y, label))
+            result = metrics.compute()
+        return result["AUROC"]
+
+    paced = Pace(model.net, device).run
+    for cached, name, target in (
+        (False, "pytorch-ood", 2),
+        (True, "the same, cached by hand", None),
+    ):
+        compare(
+            "The whole job: four detectors, 6,000 images of 64 px",
+            partial(paced, ours),
+            {name: partial(paced, theirs, cached)},
+            partial(close, tolerance=1e-3),
+            target,
+        )
+
+
+def _beside_the_bare_model(trainer, device):
+    model, data = resnet(), images(2048, 224)
+    z, y, _ = features(50_000, 512, 10, device)
+    suite = DetectorSuite().fit(z, y, head=model.net.fc).calibrate(queries(5000, 512, 10, device))
+
+    def test(*callbacks, data=data):
+        trainer(callbacks=list(callbacks)).test(model, data, verbose=False)
+
+    def reference_pass():
+        test(OODCallback(reference_data=data), data=images(2, 224))
+
+    def bare():
+        model.to(device)
+        for x, _ in data:
+            model(x.to(device))
+
+    callback = OODCallback(suite=suite)
+    test(callback, data=images(2, 224))  # It finds the model's layout, as a `fit` would have.
+    paced = Pace(model.net, device).run
+    compare(
+        "`trainer.test`, 2,048 images of 224 px, a full bank",
+        partial(paced, test, callback),
+        {"no callback": partial(paced, test)},
+        target=1 / 1.05,
+        seconds=45,
+    )
+    compare(
+        "A reference pass over them, with the fit and saving",
+        partial(paced, reference_pass),
+        {"a bare forward pass": partial(paced, bare)},
+        target=1 / 1.1,
+        seconds=45,
+    )
+    guarded = GuardedModel(model.to(device), suite)
+    for rows in (32, 1):
+        x = torch.randn(rows, 3, 224, 224, device=device)
+        compare(
+            f"`GuardedModel`, {rows} of them",
+            partial(paced, guarded, x),
+            {"the model alone": partial(paced, model, x)},
+        )
+
+
+def _training_steps(trainer):
+    class Stopwatch(L.Callback):
+        """From the first step's end to the last's, as the callback works before and after."""
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            if index in (0, 1000):
+                times.append(clock())
+
+    times, data = [], DataLoader(list(images(32, 2)) * 1001, batch_size=None)
+
+    @torch.enable_grad()
+    def train(*callbacks):
+        model = Classifier(nn.Sequential(nn.Flatten(), nn.Linear(12, 10)))
+        trainer(callbacks=[*callbacks, Stopwatch()]).fit(model, data)
+        return Timed(None, (times[-1] - times[-2]) / 1000)
+
+    callback = OODCallback(reference_data=images(32, 2))
+    compare(
+        "A training step of one linear layer",
+        partial(train, callback),
+        {"no callback": train},
+        seconds=0,
+        least=25,
+    )
