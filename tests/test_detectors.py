@@ -255,3 +255,13 @@ def test_default_beats_the_best_single_detector_on_real_features(data):
         assert figures[-1] > max(peer.values())
         assert suite.calibrate(s["val_features"]).is_ood(s["test_features"]).float().mean() <= 0.07
     assert np.mean(figures) > 93.9
+
+
+@pytest.mark.parametrize("gap", [20, 60])
+def test_kl_matching_keeps_the_tiny_probabilities_of_a_confident_model(gap):
+    labels = torch.arange(6000) % 3
+    logits, x = torch.randn(6000, 3) + gap * torch.eye(3)[labels], torch.randn(50, 3)
+    p, q = (each.double().softmax(1).numpy() for each in (x, logits))
+    expected = np.min([stats.entropy(p, q[c::3].mean(0), axis=1) for c in range(3)], 0)
+    found = DetectorSuite(["kl_matching"]).fit(logits=logits).score(logits=x)["kl_matching"]
+    np.testing.assert_allclose(found, expected, rtol=1e-4)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from lightning_ood.functional.numerics import inner
+from lightning_ood.functional.numerics import allocate, inner
 from lightning_ood.rows import Rows
 from lightning_ood.statistics.base import Statistic, require_room, spread_over
 
@@ -95,8 +95,8 @@ class Moments(Statistic):
         if self.by == "predicted":
             self.add(values, rows.predicted)
         elif self.by == "correct":
-            if (right := rows.predicted == rows.labels).any():
-                self.add(values[right], rows.labels[right])
+            if len(right := (rows.predicted == rows.labels).nonzero()[:, 0]):
+                self.add(values.index_select(0, right), rows.labels[right])
         else:
             self.add(values, rows.columns.get("labels") if self.by else None)
 
@@ -119,14 +119,17 @@ class Moments(Statistic):
         few = self.counts.sum() + len(values) <= width
         if self.spread and (width <= 256 or few or self.spread == "class"):
             values = values.double()
-        values = values - self.origin.to(values.dtype)
+        # One allocation, as glibc would hand several back to the system after every block.
+        room = allocate(values, 2 * len(values)).chunk(2)
+        values = torch.sub(values, self.origin.to(values.dtype), out=room[0])
         sums = values.new_zeros(len(classes), width).index_add_(0, inverse, values)
         offsets = sums.double() / counts[:, None]
         shift, old_share = self._pool(index, counts, offsets)
         if self.spread:
             # About this point, the block's own scatter already includes the means' shift.
             centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
-            self._add_scatter(values.sub_(centres.index_select(0, inverse)), index[inverse])
+            values -= torch.index_select(centres, 0, inverse, out=room[1])
+            self._add_scatter(values, index[inverse])
 
     def as_one_class(self) -> "Moments":
         """The same rows without their labels. Needs `spread="class"`."""
@@ -159,6 +162,8 @@ class Moments(Statistic):
         self._require_room(width, len(known))
         if not len(self.classes):
             self.origin = origin.to(torch.float64, copy=True)
+            if self.of == "probabilities":  # Beside an origin near 1, tiny ones would round away.
+                self.origin.zero_()
             self.classes = known[:0]
             self.counts, self.offsets = self.origin.new_zeros(0), self.origin.new_zeros(0, width)
             shapes = {None: (0,), "pooled": (width, width), "class": (0, width, width)}
