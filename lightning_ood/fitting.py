@@ -83,7 +83,7 @@ def fit_detectors(reference: Reference, wanted: list[Detector] | None, head: Hea
         combination = _standardise(detectors, reference, head, held_out.with_logits(head))
     reference.release()
     fitted = {detector.name: _fitted(detector, reference, head) for detector in detectors}
-    return Fit(fitted, combination, head, example.with_logits(head).only(*OUTPUTS)[:0].clone())
+    return Fit(fitted, combination, head, example[:0].with_logits(head).only(*OUTPUTS).clone())
 
 
 def _standardise(

@@ -121,7 +121,7 @@ class Rows:
 
     @cached_property
     def probabilities(self) -> Tensor:
-        return self.log_probabilities().exp()
+        return self.log_probabilities().exp() if "members" in self else self.logits.softmax(1)
 
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:
         """Of each class; for an ensemble, of its mean prediction."""

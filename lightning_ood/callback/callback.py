@@ -182,8 +182,9 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        with self._running() as run:
-            run.check_training_batch(batch)
+        if self._run is not None and not self._run.rehearsed:
+            with self._running() as run:
+                run.check_training_batch(batch)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         # Not `on_train_end`: there EMA and SWA may not have set their weights, the last checkpoint

@@ -40,7 +40,7 @@ class Run:
         self._report: Report | None = None
         self._started = False
         self._last_epoch = -1
-        self._rehearsed = self._compared = False
+        self.rehearsed = self._compared = False
         self._comparison: Watcher | None = None
         self.inherited: dict[str, bool] = {}
 
@@ -50,9 +50,9 @@ class Run:
 
     def check_training_batch(self, batch: Any) -> None:
         """Once, at the start, so that a mistake in the set-up does not wait for the end."""
-        if self._rehearsed or self._is_lazy():
+        if self._is_lazy():
             return
-        self._rehearsed = True
+        self.rehearsed = True
         self.keeper.remember(self.keeper.folder(self.trainer))
         with self.runner.undisturbing(), ranks.together():
             sources = self.sources
@@ -167,7 +167,7 @@ class Run:
             with self.runner.undisturbing():
                 self._comparison = Watcher(self.runner, probe(self.runner, batch, self.keeper.task))
         except ValueError:  # The first training batch will tell more, or raise this itself.
-            self._compared = self._rehearsed
+            self._compared = self.rehearsed
             return
         self._comparison.start(batch)
 

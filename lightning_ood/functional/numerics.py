@@ -111,6 +111,11 @@ def sort(values: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
 
 
+def argsort(values: Tensor) -> Tensor:
+    """Of a vector, with ties in any order."""
+    return torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()
+
+
 def length(rows: Tensor) -> Tensor:
     """Each row's Euclidean length, kept just above zero so that it can divide."""
     return torch.linalg.vector_norm(rows, dim=-1).clamp_min(1e-30)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_paired, as_scores, require_finite, require_fraction
+from lightning_ood.functional.numerics import argsort
 
 
 class RiskCoverage(NamedTuple):
@@ -39,9 +40,9 @@ def _levels(scores: Array, loss: Array) -> tuple[Tensor, Tensor, Tensor]:
     scores, loss = scored_losses(scores, loss)
     if not len(scores):
         raise ValueError("`scores` is empty. Pass a score and a loss for some rows.")
-    scores, order = scores.sort()
-    thresholds, counts = scores.unique_consecutive(return_counts=True)
-    return thresholds, counts, loss[order].cumsum(0)[counts.cumsum(0) - 1]
+    order = argsort(scores)
+    thresholds, counts = scores.take(order).unique_consecutive(return_counts=True)
+    return thresholds, counts, loss.take(order).cumsum_(0).take(counts.cumsum(0).sub_(1))
 
 
 def _prefix_losses(scores: Array, loss: Array) -> Tensor:

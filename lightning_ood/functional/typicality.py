@@ -6,7 +6,7 @@ from torch.distributions import Distribution
 
 from lightning_ood.checks import Array, as_finite, require_finite
 from lightning_ood.functional.entropy import as_variances, row_sums
-from lightning_ood.functional.numerics import exact
+from lightning_ood.functional.numerics import exact, tiles
 
 Prediction = tuple[Array, Array] | Distribution
 
@@ -30,7 +30,12 @@ def excess_surprise(prediction: Prediction, x: Array) -> Tensor:
         )
     mean = _aligned(as_finite(prediction[0], "mean"), "mean", x)
     variance = _aligned(as_variances(prediction[1], "variance"), "variance", x)
-    return row_sums(gaussian_surprise((x.double() - mean).square() / variance))
+    mean, variance, width = mean.expand_as(x), variance.expand_as(x), x.shape[1:].numel()
+    distances = [
+        row_sums((x[tile].double() - mean[tile]).square_().div_(variance[tile]))
+        for tile in tiles(len(x), width, budget=2**20)
+    ]
+    return gaussian_surprise(torch.cat(distances), width)
 
 
 def _aligned(parameter: Tensor, name: str, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from lightning_ood import DetectorSuite
 from lightning_ood.functional.numerics import inner
 from tests.benchmarks.peers import pairs
 from tests.benchmarks.speed.inputs import features, queries
-from tests.benchmarks.speed.timing import fastest, ranked_alike, rounded, row
+from tests.benchmarks.speed.timing import duration, fastest, ranked_alike, rounded, row
 
 COLUMNS = [
     *("Detector", "Ours, ms", "pytorch-ood, ms", "Ratio", "Over bare", "Target"),
@@ -66,5 +66,8 @@ def run(device):
             # The peer's differs by design: see docs/detectors.md.
             "" if name == "gmm" else ranked_alike(own.result, peer.result),
         )
+    passes = {"": lambda: (inner(x, *head).max(1), (x - z.mean(0)).norm(dim=1))}
+    floor = duration(fastest(passes)[""].seconds)
+    print(f"\nThe product, maximum, mean and radius of `fdbd` and `nci` alone take {floor}.")
     found = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in rates.items())
-    print(f"\nA large float32 product, in GFLOP/s: {found}.")
+    print(f"A large float32 product, in GFLOP/s: {found}.")

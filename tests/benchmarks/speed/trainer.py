@@ -192,11 +192,14 @@ def _training_steps(trainer):
         trainer(callbacks=[*callbacks, Stopwatch()]).fit(model, data)
         return Timed(None, (times[-1] - times[-2]) / 1000)
 
+    class Idle(L.Callback):
+        pass
+
     callback = OODCallback(reference_data=images(32, 2))
     compare(
         "A training step of one linear layer",
         partial(train, callback),
-        {"no callback": train},
+        {"an empty callback": partial(train, Idle())},
         seconds=0,
         least=25,
     )
