@@ -265,3 +265,17 @@ def test_kl_matching_keeps_the_tiny_probabilities_of_a_confident_model(gap):
     expected = np.min([stats.entropy(p, q[c::3].mean(0), axis=1) for c in range(3)], 0)
     found = DetectorSuite(["kl_matching"]).fit(logits=logits).score(logits=x)["kl_matching"]
     np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("place", [0, 1500, -1])
+@pytest.mark.parametrize("factor", [1e3, 1e6])
+def test_one_huge_reference_row_does_not_round_the_others_away(place, factor):
+    z, x = torch.randn(2561, 300).relu(), torch.randn(50, 300).relu()  # The last is a block alone.
+    z[place] *= factor
+    cov = np.cov(z.double().T, bias=True)
+    inverse = np.linalg.inv(cov + 1e-6 * cov.diagonal().mean() * np.eye(300))
+    expected = cdist(x.double(), z.double().mean(0)[None], "mahalanobis", VI=inverse)[:, 0]
+    found = DetectorSuite(["mahalanobis"]).fit(z).score(x)["mahalanobis"]
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    found = DetectorSuite([KNN(normalize=False)]).fit(z).score(x)["knn"]
+    np.testing.assert_allclose(found, cdist(x.double(), z.double()).min(1), rtol=1e-5)

@@ -11,7 +11,7 @@ from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.logits import energy
 from lightning_ood.functional.density import Bandwidth, Kernels, check_bandwidth
 from lightning_ood.functional.neighbours import Index
-from lightning_ood.functional.numerics import length, logsumexp, squared_length
+from lightning_ood.functional.numerics import length, logsumexp, squared_length, typical
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Statistic
 from lightning_ood.statistics.sampling import BANK_SIZE
@@ -58,7 +58,7 @@ class KNN(_Searching):
         points = bank.features()
         if self.normalize:
             points /= length(points)[:, None]
-        self.centre = points.mean(0)
+        self.centre = points.mean(0) if self.normalize else typical(points)
         self.points = points.sub_(self.centre)
         self.half_norms = -squared_length(self.points) / 2
         self.sketch = self.index.best_sketch(self.k)

@@ -116,6 +116,13 @@ def argsort(values: Tensor) -> Tensor:
     return torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()
 
 
+def typical(rows: Tensor) -> Tensor:
+    """The median of the first few rows: a point to measure from that no outlier can drag away."""
+    first = rows[:15]
+    # `median` over a dimension is refused on a GPU in deterministic mode.
+    return first.sort(0).values[len(first) // 2].clone()
+
+
 def length(rows: Tensor) -> Tensor:
     """Each row's Euclidean length, kept just above zero so that it can divide."""
     return torch.linalg.vector_norm(rows, dim=-1).clamp_min(1e-30)

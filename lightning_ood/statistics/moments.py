@@ -1,5 +1,6 @@
 """Class means and covariances."""
 
+import math
 from copy import copy
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -7,7 +8,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from lightning_ood.functional.numerics import allocate, inner
+from lightning_ood.functional.numerics import allocate, inner, length, typical
 from lightning_ood.rows import Rows
 from lightning_ood.statistics.base import Statistic, require_room, spread_over
 
@@ -34,10 +35,11 @@ class Moments(Statistic):
     def __post_init__(self) -> None:
         self.classes = torch.empty(0, dtype=torch.long)
         self.counts = torch.empty(0)
-        # Means are kept relative to the first row, so that no digits go to a large common offset.
+        # Means are kept relative to a typical row, so that no digits go to a large common offset.
         self.origin = torch.empty(0)
         self.offsets = torch.empty(0)
         self.scatter = torch.empty(0)  # Only its upper triangle is kept up to date.
+        self.usual_reach, self.longest_reach = math.inf, 0.0  # Of the rows, from the origin.
 
     @property
     def needs_logits(self) -> bool:
@@ -104,7 +106,7 @@ class Moments(Statistic):
         if self.by is None and not self.spread:
             # One pass with no origin, as torch sums a whole column in accurate cascades.
             if not len(self.classes):
-                self._include(values.new_zeros(1, dtype=torch.long), values[0])
+                self._include(values.new_zeros(1, dtype=torch.long), values)
             self.counts += len(values)
             shift = values.mean(0) - self.origin - self.offsets
             self.offsets += shift * (len(values) / self.counts)
@@ -112,24 +114,42 @@ class Moments(Statistic):
         if labels is None:
             labels = values.new_zeros(len(values), dtype=torch.long)
         classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
-        index = self._include(classes, values[0])
-        # float32 products are twice as fast, but blur the zero eigenvalues that few rows leave,
-        # and narrow features cost little either way.
-        width = values.shape[1]
-        few = self.counts.sum() + len(values) <= width
-        if self.spread and (width <= 256 or few or self.spread == "class"):
-            values = values.double()
-        # One allocation, as glibc would hand several back to the system after every block.
-        room = allocate(values, 2 * len(values)).chunk(2)
-        values = torch.sub(values, self.origin.to(values.dtype), out=room[0])
-        sums = values.new_zeros(len(classes), width).index_add_(0, inverse, values)
+        index = self._include(classes, values)
+        values, spare = self._from_origin(values)
+        sums = values.new_zeros(len(classes), values.shape[1]).index_add_(0, inverse, values)
         offsets = sums.double() / counts[:, None]
         shift, old_share = self._pool(index, counts, offsets)
         if self.spread:
             # About this point, the block's own scatter already includes the means' shift.
             centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
-            values -= torch.index_select(centres, 0, inverse, out=room[1])
+            values -= torch.index_select(centres, 0, inverse, out=spare)
             self._add_scatter(values, index[inverse])
+
+    def _from_origin(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """`values - origin` in a precision that is enough, and spare room of that size."""
+        # float32 products are twice as fast, but blur the zero eigenvalues that few rows leave and
+        # drown the other rows in an outlier's rounding. Narrow features cost little either way.
+        width = values.shape[1]
+        few = self.counts.sum() + len(values) <= width
+        if self.spread and (width <= 256 or few or self._has_outlier or self.spread == "class"):
+            values = values.double()
+        # One allocation, as glibc would hand several back to the system after every block.
+        shifted, spare = allocate(values, 2 * len(values)).chunk(2)
+        torch.sub(values, self.origin.to(values.dtype), out=shifted)
+        if self.spread and values.dtype == torch.float32:
+            lengths = length(shifted)
+            self._note_reach(float(lengths.median()), float(lengths.max()))
+            if self._has_outlier:
+                return self._from_origin(values)
+        return shifted, spare
+
+    def _note_reach(self, usual: float, longest: float) -> None:
+        self.usual_reach = min(self.usual_reach, usual)
+        self.longest_reach = max(self.longest_reach, longest)
+
+    @property
+    def _has_outlier(self) -> bool:
+        return self.longest_reach > 32 * self.usual_reach
 
     def as_one_class(self) -> "Moments":
         """The same rows without their labels. Needs `spread="class"`."""
@@ -145,7 +165,8 @@ class Moments(Statistic):
     def merge(self, other: Self) -> None:
         if not len(other.classes):
             return
-        index = self._include(other.classes, other.origin)
+        index = self._include(other.classes, other.origin[None])
+        self._note_reach(other.usual_reach, other.longest_reach)
         offsets = other.offsets + (other.origin - self.origin)
         shift, old_share = self._pool(index, other.counts, offsets)
         if self.spread == "class":
@@ -155,13 +176,13 @@ class Moments(Statistic):
         if self.spread:
             self._add_scatter(shift * (old_share * other.counts[:, None]).sqrt(), index)
 
-    def _include(self, classes: Tensor, origin: Tensor) -> Tensor:
+    def _include(self, classes: Tensor, values: Tensor) -> Tensor:
         """Make room for `classes`, and return their rows in the tables."""
-        width = len(origin)
+        width = values.shape[1]
         known = torch.cat([self.classes.to(classes.device), classes]).unique()
         self._require_room(width, len(known))
         if not len(self.classes):
-            self.origin = origin.to(torch.float64, copy=True)
+            self.origin = typical(values).double()
             if self.of == "probabilities":  # Beside an origin near 1, tiny ones would round away.
                 self.origin.zero_()
             self.classes = known[:0]
