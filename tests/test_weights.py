@@ -3,6 +3,7 @@
 import pickle
 import random
 import shutil
+import signal
 from copy import deepcopy
 from pathlib import Path
 
@@ -289,6 +290,24 @@ def test_a_failure_at_the_end_leaves_the_weights_whole(checkpointing):
     torch.testing.assert_close(model.state_dict(), last.state_dict(), rtol=0, atol=0)
     (saved,) = Path().rglob("*.ckpt")
     assert torch.load(saved)["global_step"] == (7 if checkpointing else 14)
+
+
+@pytest.mark.parametrize("in_reference_pass", [False, True])
+def test_ctrl_c_leaves_no_fit_and_no_hook(in_reference_pass):
+    class Interrupted(Model):
+        def forward(self, x):
+            if self.current_epoch == 1 + in_reference_pass:
+                raise KeyboardInterrupt
+            return super().forward(x)
+
+    ood, model, handler = OODCallback(CHECKED), Interrupted(), signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        fit(ood, model=model)
+    signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored.
+    assert not hooks_on(model)
+    assert not list(Path().rglob("*.safetensors"))
+    trainer(ood).test(model, datamodule=Data())
+    assert_scores_match(ood.scores["id"], model, TEST[0])
 
 
 def test_a_best_checkpoint_from_before_a_resume():
