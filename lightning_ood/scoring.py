@@ -43,6 +43,14 @@ class Fit(NamedTuple):
             vars(detector).update(moved(vars(detector), device))
         return Fit(detectors, *moved((self.combination, self.head, self.example), device))
 
+    def only(self, name: str) -> "Fit":
+        """With just the detectors that this score needs."""
+        if name == COMBINED:
+            return self
+        detector = self.detectors[name]
+        combination = Combination.plain([detector], self.device)
+        return self._replace(detectors={name: detector}, combination=combination)
+
     def conform(self, rows: Rows) -> Rows:
         """Refuse rows that lack what the detectors were fitted with, and drop what they weren't."""
         spare = {"logits"} if self.head else set()

@@ -272,4 +272,6 @@ class DetectorSuite:
 
     def _score_with(self, detector: str, features: Array | None, outputs: dict[str, Any]) -> Tensor:
         self._calibration_of(detector)
-        return per_row(self.score(features, **outputs))[detector]
+        suite = copy(self)
+        suite._fit = self.fitted.only(detector)
+        return per_row(suite.score(features, **outputs))[detector]

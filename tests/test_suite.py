@@ -200,3 +200,9 @@ def test_the_members_of_many_rows_stay_with_their_rows():
     suite = DetectorSuite(["mutual_information"]).fit(members=members[:, :10])
     found, expected = (suite.score(members=m)["combined"] for m in (members, members[:, ::999]))
     torch.testing.assert_close(found[::999], expected)
+
+
+def test_one_detectors_p_value_runs_no_other(suite):
+    expected = suite.p_value_of(suite.score(TEST[0])["gen"], "gen")
+    del suite.detectors["knn"].points
+    assert suite.p_value(TEST[0], "gen").equal(expected)
