@@ -69,6 +69,7 @@ def inner(rows: Tensor, others: Tensor, offset: Tensor | None = None) -> Tensor:
     if (
         torch.compiler.is_exporting()
         or not (rows.is_cpu and rows.dtype == torch.float32)
+        or not len(rows)
         or max(rows.shape[0], 8) * others.numel() < 2**23
     ):
         return torch.nn.functional.linear(rows, others, offset)

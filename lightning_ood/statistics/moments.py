@@ -123,6 +123,8 @@ class Moments(Statistic):
             # About this point, the block's own scatter already includes the means' shift.
             centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
             values -= torch.index_select(centres, 0, inverse, out=spare)
+            if values.dtype == torch.float32:  # `inner` wants each column in one piece.
+                values = spare.view(values.T.shape).copy_(values.T).T
             self._add_scatter(values, index[inverse])
 
     def _from_origin(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -216,7 +218,6 @@ class Moments(Statistic):
 
 def _add_upper_gram(total: Tensor, rows: Tensor) -> None:
     """Add the upper triangle of `rows.T @ rows`, at little over half the whole product's cost."""
-    columns = rows.T.contiguous() if rows.dtype == torch.float32 else rows.T
-    for start in range(0, len(columns), _PANEL):
+    for start in range(0, rows.shape[1], _PANEL):
         panel = slice(start, start + _PANEL)
-        total[: panel.stop, panel] += inner(columns[: panel.stop], columns[panel])
+        total[: panel.stop, panel] += inner(rows.T[: panel.stop], rows.T[panel])
