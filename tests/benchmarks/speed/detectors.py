@@ -48,14 +48,15 @@ def run(device):
         return fit(z, y)(x)
 
     (z, y, head), x = features(20_000, 512, 100, device), queries(5000, 512, 100, device)
-    a, b = torch.randn(4096, 2048, device=device), torch.randn(2048, 2048, device=device)
-    products = fastest({"`torch.mm`": lambda: a @ b.T, "ours": partial(inner, a, b)}, seconds=5)
-    rates = {name: 2 * len(a) * b.numel() / run.seconds for name, run in products.items()}
+    a, b = torch.randn(2048, 1024, device=device), torch.randn(1024, 1024, device=device)
+    product, product_flop = partial(torch.mm, a, b.T), 2 * len(a) * b.numel()
     for name, (detector, fit) in pairs(*head).items():
         calls = {"ours": partial(ours, detector), "theirs": partial(theirs, fit)}
-        own, peer = fastest(calls).values()
+        # The machine's rate drifts, so it is measured beside each detector.
+        own, peer, large = fastest(calls | {"product": product}).values()
         spent, flop = _profiled(calls["ours"], device)
-        ratio, over_bare = peer.seconds / own.seconds, own.seconds * rates["`torch.mm`"] / flop
+        bare = large.seconds * flop / product_flop
+        ratio, over_bare = peer.seconds / own.seconds, own.seconds / bare
         row(
             f"`{name}`",
             *(rounded(run.seconds * 1e3) for run in (own, peer)),
@@ -69,5 +70,6 @@ def run(device):
     passes = {"": lambda: (inner(x, *head).max(1), (x - z.mean(0)).norm(dim=1))}
     floor = duration(fastest(passes)[""].seconds)
     print(f"\nThe product, maximum, mean and radius of `fdbd` and `nci` alone take {floor}.")
-    found = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in rates.items())
+    rates = fastest({"`torch.mm`": product, "ours": partial(inner, a, b)}).items()
+    found = ", ".join(f"{name} {product_flop / run.seconds / 1e9:,.0f}" for name, run in rates)
     print(f"A large float32 product, in GFLOP/s: {found}.")

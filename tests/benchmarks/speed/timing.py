@@ -46,7 +46,7 @@ def _first_run(call):
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _kilobytes("VmRSS")
-    return Best(*_timed(call), (_kilobytes("VmHWM") - before) / 2**10)
+    return Best(*_timed(call), max(0, _kilobytes("VmHWM") - before) / 2**10)
 
 
 def _kilobytes(field):
