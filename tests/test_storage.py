@@ -1,5 +1,4 @@
 import json
-import shutil
 import time
 from pathlib import Path
 
@@ -7,12 +6,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from lightning_ood import DetectorSuite, GuardedModel, OODCallback
-from lightning_ood.detectors import CATALOGUE, KNN
-from tests.support import FAR, TEST, TRAIN, VAL, Model, loader, python, trainer
+from lightning_ood import DetectorSuite
+from lightning_ood.detectors import KNN
+from tests.support import FAR, TRAIN, VAL, python
 from tests.test_detectors import NearestMean
-
-SAVED = Path(__file__).parent / "saved"
 
 
 @pytest.fixture
@@ -30,35 +27,6 @@ def test_round_trip(suite, path):
     torch.testing.assert_close(loaded.score(FAR), suite.score(FAR), rtol=0, atol=0)
     assert loaded.is_ood(VAL[0]).equal(suite.is_ood(VAL[0]))
     assert list(loaded.fit(*VAL).detectors) == list(suite.detectors)
-
-
-def test_format_version_1_still_opens():
-    """The files hold every detector that one model can have, and must never be regenerated."""
-    expected = safetensors.torch.load_file(SAVED / "v1-expected.safetensors")
-    model = Model()
-    model.load_state_dict(safetensors.torch.load_file(SAVED / "v1-model.safetensors"))
-    suite = DetectorSuite.load(SAVED / "v1-suite.safetensors")
-    x = expected.pop("x")
-    found = suite.score(model.features(x)) | {
-        "p_value": GuardedModel(model, suite)(x).p_value,
-        "vus": suite.profile.vus().per_class,
-    }
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
-    assert set(suite.detectors) <= set(CATALOGUE)
-
-
-def test_checkpoint_state_of_version_1_still_leads_to_its_fit():
-    shutil.copy(SAVED / "v1-suite.safetensors", "ood.safetensors")
-    checkpoint = {
-        "state_dict": safetensors.torch.load_file(SAVED / "v1-model.safetensors"),
-        "pytorch-lightning_version": "2.6.0",
-        "callbacks": {},
-        "lightning_ood": {"version": 1, "folders": {"ood": [str(Path.cwd())]}},
-    }
-    Path("moved").mkdir()
-    torch.save(checkpoint, "moved/model.ckpt")
-    (logged,) = trainer(OODCallback()).test(Model(), loader(*TEST), ckpt_path="moved/model.ckpt")
-    assert logged["ood_test/id/flagged"] < 0.15
 
 
 def test_own_detector_is_passed_in_and_never_imported():

@@ -1,0 +1,58 @@
+"""The rules that make one score of many, against their formulas in NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from lightning_ood import DetectorSuite
+from lightning_ood.detectors import Detector
+
+# As many rows as are held out, four times over, so the held-out ones are like all of them.
+REFERENCE = torch.randn(4096, 3, generator=torch.Generator().manual_seed(0))
+REFERENCE = REFERENCE * torch.tensor([1, 100, 0.01]) + torch.tensor([5, -300, 0])
+MEDIAN, SPREAD = np.median(REFERENCE, 0), stats.iqr(REFERENCE, 0, scale="normal")
+
+
+@dataclass(eq=False)
+class Column(Detector):
+    index: int = 0
+
+    def score(self, rows):
+        return rows.features[:, self.index]
+
+
+def columns(*options):
+    return [Column(index, name=str(index), **each) for index, each in enumerate(options)]
+
+
+def mean_rule(detectors, standard_scores, reference=REFERENCE):
+    suite = DetectorSuite(detectors).fit(reference)
+    return suite.score(np.array(standard_scores) * SPREAD + MEDIAN)["combined"].tolist()
+
+
+def test_the_mean_is_of_scores_standardised_on_id_rows():
+    found = mean_rule(columns({}, {}, {}), [[0, 0, 0], [3, 0, 0], [0, 3, 0], [3, 3, -3]])
+    assert found == pytest.approx([0, 1, 1, 1], abs=0.15)
+
+
+def test_influence_is_a_weight_in_the_mean():
+    detectors = columns({"influence": 3}, {}, {"influence": 0})
+    found = mean_rule(detectors, [[2, 0, 0], [0, 2, 0], [0, 0, 1e6]])
+    assert found == pytest.approx([1.5, 0.5, 0], abs=0.15)
+
+
+def test_tail_only_adds_what_lies_beyond_99_percent_to_the_mean():
+    edge = stats.norm.ppf(0.99)
+    rows = [[1, 0, 0], [1, -9, 0], [1, edge - 0.4, 0], [1, edge + 2, 0]]
+    found = mean_rule(columns({}, {"tail_only": True}), rows)
+    assert found[0] == found[1] == found[2] == pytest.approx(1, abs=0.15)
+    assert found[3] == pytest.approx(3, abs=0.35)
+
+
+@pytest.mark.parametrize(("detectors", "rows"), [(columns({}), 4096), (columns({}, {}), 15)])
+def test_one_detector_or_few_rows_give_the_mean_of_raw_scores(detectors, rows):
+    found = DetectorSuite(detectors).fit(REFERENCE[:rows]).score(REFERENCE[:9])["combined"]
+    torch.testing.assert_close(found, REFERENCE[:9, : len(detectors)].mean(1))
