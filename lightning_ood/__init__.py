@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile, CredibilityResult
+from lightning_ood.engine.guarded import GuardedModel
 from lightning_ood.metrics import (
     AUGRC,
     AURC,
@@ -18,7 +19,6 @@ from lightning_ood.metrics import (
     RiskCoverageCurve,
     TypicalityScore,
 )
-from lightning_ood.model.guarded import GuardedModel
 from lightning_ood.suite import DetectorSuite
 
 if TYPE_CHECKING:

@@ -1,8 +1,9 @@
 """What statistics and detectors see: a batch of rows, and the model's linear head."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,90 +12,142 @@ from lightning_ood.checks import as_finite, as_matrix
 from lightning_ood.functional.entropy import mean_prediction, two_sided
 from lightning_ood.functional.numerics import exact, inner, length
 
-Task = Literal["multiclass", "binary", "multilabel", "regression", "embedding", "segmentation"]
-TASKS: tuple[Task, ...] = get_args(Task)
-SOFTMAX_TASKS: tuple[Task, ...] = ("multiclass", "binary", "segmentation")
+if TYPE_CHECKING:
+    from lightning_ood.tasks import Task
+
+ABSENT: Any = None
+"""The value of a column that a table lacks. Ask with `in`."""
 
 
-class Rows:
-    """Named tensors with one entry a row, and the values that several detectors derive from them.
-
-    Each derived value is computed once. None may be changed in place.
-
-    Attributes:
-        features: `[N, D]`.
-        logits: `[N, C]`. A binary model's one logit is two here.
-        labels: `[N]` classes, which may have gaps.
-        variances: `[N, K]`, as a regressor predicts them.
-        members: `[N, M, C]` logits, or means, from an ensemble's members.
-        ids: `[N]` integers that identify the rows on any number of ranks.
-    """
-
-    features: Tensor
-    logits: Tensor
-    labels: Tensor
-    variances: Tensor
-    members: Tensor
-    ids: Tensor
-
-    def __init__(self, task: Task = "multiclass", **columns: Tensor | None) -> None:
-        self.task = task
-        self.columns = {name: column for name, column in columns.items() if column is not None}
-        vars(self).update(self.columns)
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Fields with one entry a row: tensors, dicts of tensors, or further tables."""
 
     def __len__(self) -> int:
-        return self.any_column.shape[0]
+        return self.first_column.shape[0]
 
     def __contains__(self, name: str) -> bool:
-        return name in self.columns
+        return getattr(self, name, None) is not None
 
-    def __getitem__(self, index: Tensor | slice) -> "Rows":
+    def __getitem__(self, index: Tensor | slice) -> Self:
         if isinstance(index, slice):
-            return self._mapped(lambda column: column[index])
+            return _zipped(lambda column: column[index], self)
         places = index.nonzero()[:, 0] if index.dtype == torch.bool else index
-        return self._mapped(lambda column: column.index_select(0, places))
+        return _zipped(lambda column: column.index_select(0, places), self)
 
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Rows":
-        return Rows(self.task, **{name: change(column) for name, column in self.columns.items()})
+    @cached_property
+    def columns(self) -> dict[str, Tensor]:
+        """Every tensor in the order of the fields. An inner one is named as in `views.input`."""
+        found = {}
+        for name in self.__dataclass_fields__:
+            if isinstance(value := getattr(self, name), Tensor):
+                found[name] = value
+            elif isinstance(value, dict | Table):
+                parts = value.columns if isinstance(value, Table) else value
+                found |= {f"{name}.{key}": part for key, part in parts.items()}
+        return found
 
     @property
-    def any_column(self) -> Tensor:
+    def first_column(self) -> Tensor:
         return next(iter(self.columns.values()))
 
-    def replace(self, **columns: Tensor | None) -> "Rows":
+    def replace(self, **columns: Any) -> Self:
         """With these columns added, changed or, where None, dropped."""
-        return Rows(self.task, **(self.columns | columns))
+        return type(self)(**{n: getattr(self, n) for n in self.__dataclass_fields__} | columns)
 
-    def only(self, *names: str) -> "Rows":
-        return Rows(self.task, **{name: self.columns.get(name) for name in names})
-
-    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Rows":
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         """On `device`, and with the floating-point columns as `dtype`."""
         columns = self.columns.values()
         if all(
             c.device == device and (c.dtype == dtype or not c.is_floating_point()) for c in columns
         ):
             return self  # The usual case, which many small batches would pay for.
-        return self._mapped(lambda c: c.to(device, dtype if c.is_floating_point() else None))
+        return _zipped(lambda c: c.to(device, dtype if c.is_floating_point() else None), self)
 
-    def clone(self) -> "Rows":
-        return self._mapped(Tensor.clone)
+    def clone(self) -> Self:
+        return _zipped(Tensor.clone, self)
 
-    @staticmethod
-    def cat(parts: Sequence["Rows"]) -> "Rows":
-        first = parts[0]
-        if len(parts) == 1:
-            return first
-        columns = {name: torch.cat([p.columns[name] for p in parts]) for name in first.columns}
-        return Rows(first.task, **columns)
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        """One after another, with the columns that all of them have."""
+        return parts[0] if len(parts) == 1 else _zipped(lambda *each: torch.cat(each), *parts)
+
+
+def _zipped(join: Callable[..., Tensor], *parts: Any) -> Any:
+    """The same structure as the parts have, with `join` applied to their tensors."""
+    first = parts[0]
+    if first is None or any(part is None for part in parts):
+        return None
+    if isinstance(first, Tensor):
+        return join(*parts)
+    if isinstance(first, dict):
+        return {key: _zipped(join, *(part.get(key) for part in parts)) for key in first}
+    if not isinstance(first, Table):
+        return first
+    names = [name for name in first.__dataclass_fields__ if getattr(first, name) is not None]
+    return type(first)(**{n: _zipped(join, *(getattr(p, n) for p in parts)) for n in names})
+
+
+def _multiclass() -> "Task":
+    from lightning_ood.tasks import TASKS  # Tasks name their detectors, which read rows.
+
+    return TASKS["multiclass"]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Table):
+    """What a model gave for some inputs, and the values that several detectors derive from that.
+
+    Each derived value is computed once. None may be changed in place. A detector's `needs`
+    guarantee that the columns that it reads are there.
+
+    Attributes:
+        features: `[N, D]`.
+        logits: `[N, C]`. A binary model's one logit is two here.
+        variances: `[N, K]`, as a regressor predicts them.
+        members: `[N, M, C]` logits, or means, from an ensemble's members.
+        means: `[N, K]`, a regressor's predictions.
+        views: `[N, width]` for each other place where the model was read, by name.
+        labels: `[N]` classes, which may have gaps.
+        ids: `[N]` integers that identify the rows on any number of ranks.
+        keys: `[N]` pseudo-random integers, by which samples are drawn.
+    """
+
+    task: "Task" = field(default_factory=_multiclass)
+    features: Tensor = ABSENT
+    logits: Tensor = ABSENT
+    variances: Tensor = ABSENT
+    members: Tensor = ABSENT
+    means: Tensor = ABSENT
+    views: dict[str, Tensor] = field(default_factory=dict)
+    labels: Tensor = ABSENT
+    ids: Tensor = ABSENT
+    keys: Tensor = ABSENT
+
+    @property
+    def device(self) -> torch.device:
+        return self.first_column.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the features or, without any, of the model's output."""
+        return self.first_column.dtype
+
+    def outputs(self) -> "Rows":
+        """With only what detectors score."""
+        return self.replace(means=None, labels=None, ids=None, keys=None)
+
+    def view(self, name: str | None) -> "Rows":
+        """With this view as the features. None names the features themselves."""
+        if name is None:
+            return self
+        return self.replace(features=self.views[name], views={})
 
     def with_logits(self, head: "Head | None") -> "Rows":
         """With the head's logits, unless they have their own."""
         if head is None or "logits" in self:
             return self
-        return self.replace(
-            logits=head.to(self.features.device, self.features.dtype)(self.features)
-        )
+        return self.replace(logits=head.to(self.device, self.dtype)(self.features))
 
     def pixels(self) -> "Rows":
         """Maps of logits, `[N, C, ...]`, as one row a pixel."""
@@ -103,8 +156,9 @@ class Rows:
     @cached_property
     def finite(self) -> Tensor:
         """Which rows have only finite features and outputs."""
-        names = [name for name in ("features", "logits", "variances", "members") if name in self]
-        return sum(self.columns[name].flatten(1).sum(1) for name in names).isfinite()  # type: ignore[union-attr]
+        outputs = self.features, self.logits, self.variances, self.members
+        sums = [column.flatten(1).sum(1) for column in outputs if column is not None]
+        return sum(sums, torch.zeros_like(self.first_column.flatten(1)[:, 0])).isfinite()
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -137,8 +191,8 @@ class Head(NamedTuple):
     bias: Tensor
 
     @classmethod
-    def of(cls, head: Any, task: Task) -> "Head":
-        """A copy of an `nn.Linear` or a `(weight, bias)` pair."""
+    def of(cls, head: Any, softmax: bool = False) -> "Head":
+        """A copy of an `nn.Linear` or a `(weight, bias)` pair. A softmax needs two logits."""
         if isinstance(head, nn.Linear):
             head = head.weight, head.bias
         if not isinstance(head, tuple | list) or len(head) != 2:
@@ -154,9 +208,7 @@ class Head(NamedTuple):
                 "The weight must be [classes, features]."
             )
         bias = bias.to(weight).reshape(-1).clone()
-        if task in SOFTMAX_TASKS:
-            return cls(two_sided(weight, 0), two_sided(bias, 0))
-        return cls(weight, bias)
+        return cls(two_sided(weight, 0), two_sided(bias, 0)) if softmax else cls(weight, bias)
 
     def __call__(self, features: Tensor) -> Tensor:
         return inner(features, self.weight, self.bias)

@@ -85,7 +85,7 @@ def test_follows_a_cast_or_a_device_but_keeps_its_precision(served):
     assert guarded.suite.detectors["knn"].points.dtype == torch.float32
     torch.testing.assert_close(guarded(TEST[0].bfloat16()).p_value, expected, atol=0.1, rtol=0)
     assert guarded.to("meta")(TEST[0].bfloat16().to("meta")).is_ood.is_meta
-    assert served[1].fitted.device.type == "cpu"
+    assert served[1].detectors["knn"].points.device.type == "cpu"
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -42,7 +42,7 @@ def test_own_detector_is_passed_in_and_never_imported():
 def test_files_that_are_not_ours_are_named(suite):
     suite.save("good")
     content = Path("good").read_bytes()
-    header = {"format": "lightning_ood", "version": "2", "tree": json.dumps({})}
+    header = {"format": "lightning_ood", "version": "3", "tree": json.dumps({})}
     torch.save({}, "pickle")
     cases = [
         (b"", "truncated"),
@@ -50,7 +50,7 @@ def test_files_that_are_not_ours_are_named(suite):
         (content[:-10], "truncated"),
         (Path("pickle").read_bytes(), "not a safetensors file"),
         (safetensors.torch.save({"w": FAR}), "not written by this library"),
-        (safetensors.torch.save({"w": FAR}, header), "version 2, newer"),
+        (safetensors.torch.save({"w": FAR}, header), "version 3, newer"),
     ]
     for damaged, message in cases:
         Path("bad").write_bytes(damaged)

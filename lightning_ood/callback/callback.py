@@ -3,36 +3,39 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import lightning.pytorch
 import pytorch_lightning
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_ood.callback import display
-from lightning_ood.callback.checkpoints import best_paths
-from lightning_ood.callback.handoff import Handoff
-from lightning_ood.callback.keeper import Keeper
-from lightning_ood.callback.reporting import Report
-from lightning_ood.callback.run import Run
-from lightning_ood.callback.running import is_a
-from lightning_ood.callback.settings import Data, Settings
-from lightning_ood.callback.sources import TrainingData
+from lightning_ood import distributed
+from lightning_ood.callback.evaluation import Evaluation, Stage
+from lightning_ood.callback.runtime import callbacks_of, is_a
+from lightning_ood.callback.state import State
+from lightning_ood.callback.training import Training
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
-from lightning_ood.detectors.catalogue import resolve
-from lightning_ood.model.hints import Hints
+from lightning_ood.engine.loop import ScoredLoop
+from lightning_ood.engine.options import Data, Options
+from lightning_ood.engine.tables import columns
 from lightning_ood.model.layout import Pool
-from lightning_ood.rows import Task
-from lightning_ood.statistics import ranks
-from lightning_ood.suite import DetectorSuite
+from lightning_ood.suite import Combiner, DetectorSuite
 
 _SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
 
 
-class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+if TYPE_CHECKING:  # The two packages are copies, whose types a checker would tell apart.
+    _Callback = lightning.pytorch.Callback
+else:
+
+    class _Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        pass
+
+
+class OODCallback(_Callback):
     """Adds OOD detection to an unchanged LightningModule.
 
     When training ends it fits on the training data, calibrates on the validation data and saves
@@ -58,6 +61,7 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         ignore_index: The label of rows or pixels that have no target.
         every_n_epochs: Also refit and log during training, for other callbacks to monitor.
         alpha: The share of ID rows that may be flagged: 0.05, or what a saved suite says.
+        combiner: The rule that joins the detectors' scores, or its name.
         feature_importance: CREDS weights: an array, `"head"` (the default, if there is one) or
             `"uniform"`.
         mc_dropout: Draw this many passes with dropout on, for `mutual_information`.
@@ -71,7 +75,7 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         self,
         detectors: list[str | Detector] | None = None,
         *,
-        task: Task | None = None,
+        task: str | None = None,
         head: str | list[str] | None = None,
         layer: str | None = None,
         pool: Pool | None = None,
@@ -84,6 +88,7 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         ignore_index: int = -100,
         every_n_epochs: int | None = None,
         alpha: float | None = None,
+        combiner: Combiner | str | None = None,
         feature_importance: str | list[float] | Any = None,
         mc_dropout: int = 0,
         max_stream_rows: int = 100_000,
@@ -91,35 +96,31 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         dirpath: str | os.PathLike | None = None,
         name: str = "ood",
     ) -> None:
-        settings = Settings(
-            detectors=None if detectors is None else resolve(detectors),
-            hints=Hints(task, head, layer, pool, mc_dropout),
+        options = Options.of(
+            detectors,
+            combiner,
+            task=task,
+            head=head,
+            layer=layer,
+            pool=pool,
+            mc_dropout=mc_dropout,
             forward=forward,
             get_labels=get_labels,
             reference_data=reference_data,
             calibration_data=calibration_data,
-            ood_data={} if ood_data is None else ood_data,
             ood_label=ood_label,
             ignore_index=ignore_index,
-            every_n_epochs=every_n_epochs,
             alpha=alpha,
             feature_importance=feature_importance,
             max_stream_rows=max_stream_rows,
-            dirpath=None if dirpath is None else os.fspath(dirpath),
-            name=name,
         )
-        self._keeper = Keeper(settings, suite)
-        self._handoff = Handoff()
-        self._scores: dict[str, dict[str, Tensor]] = {}
-        self._p_values: dict[str, Tensor] = {}
-        self._run: Run | None = None
-        self._trained_on: TrainingData = TrainingData()
+        self._state = State(options, ood_data, every_n_epochs, suite, dirpath, name)
+        self._stage: Stage | None = None
 
     @property
     def suite(self) -> DetectorSuite:
         """The fit for the weights that were last trained or evaluated."""
-        self._receive()
-        return self._keeper.suite or DetectorSuite(self._keeper.settings.detectors)
+        return self._state.received().cache.suite or DetectorSuite(self._state.options.detectors)
 
     @property
     def profile(self) -> CredibilityProfile:
@@ -131,28 +132,26 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     @property
     def scores(self) -> dict[str, dict[str, Tensor]]:
         """`scores[dataset][detector]` from the last run: one a row, in dataset order."""
-        self._receive()
-        return self._scores
+        return self._state.received().scores
 
     @property
     def p_values(self) -> dict[str, Tensor]:
         """`p_values[dataset]` of the combined score, likewise."""
-        self._receive()
-        return self._p_values
+        return self._state.received().p_values
 
     @property
     def is_scoring(self) -> bool:
         """Whether `batch_scores` works now. In training it follows `every_n_epochs`."""
-        return self._run is not None and self._run.evaluation is not None
+        return self._stage is not None and isinstance(self._stage.loop, ScoredLoop)
 
     def batch_scores(self) -> dict[str, Tensor]:
         """`{detector: [B]}` for the present batch, inside a step and after its forward pass."""
-        if self._run is None or self._run.evaluation is None:
+        if self._stage is None or not isinstance(self._stage.loop, ScoredLoop):
             raise NotFittedError(
                 "`batch_scores` needs a fit for the present weights, and a validation, test or "
                 "predict step. During `fit`, set `every_n_epochs=1` or ask `is_scoring` first."
             )
-        return self._run.evaluation.batch_scores()
+        return self._stage.loop.batch_scores()
 
     def table(self) -> dict[str, Any]:
         """The last run's rows as columns for `pandas.DataFrame`.
@@ -161,116 +160,98 @@ class OODCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         """
         if not self.scores:
             raise NotFittedError("There are no scores. Run `validate`, `test` or `predict` first.")
-        return display.columns(self.scores, self.p_values, self.suite.alpha)
+        return columns(self.scores, self.p_values, self.suite.alpha)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if is_a(trainer.strategy, *_SHARDED):
             raise ValueError(
                 f"OODCallback does not support {type(trainer.strategy).__name__}. Train without "
                 "it, then run `trainer.test` under DDP with `reference_data=`."
             )
-        self._receive()
         self._take_place(trainer)
-        if stage == "fit":
-            self._keeper.start_training()
-        self._run = Run(trainer, self._keeper, self._trained_on, self._publish)
+        self._stage = (Training if stage == "fit" else Evaluation)(trainer, self._state.received())
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        with self._running() as run:
-            run.inherited = best_paths(trainer)
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        cast(Training, self._stage).note_inherited_checkpoints()
 
     def on_train_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._run is not None and not self._run.rehearsed:
-            with self._running() as run:
-                run.check_training_batch(batch)
+        if isinstance(stage := self._stage, Training) and not stage.rehearsed:
+            with self._running():
+                stage.rehearse(batch)
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not `on_train_end`: there EMA and SWA may not have set their weights, the last checkpoint
         # may not be written, and a run that resumes at its last epoch never arrives.
-        with self._running() as run:
-            run.finish_training()
+        with self._running() as stage:
+            cast(Training, stage).fit_trained_weights()
 
     def _start_batch(
         self,
-        trainer: Any,
-        pl_module: Any,
+        trainer: Trainer,
+        pl_module: LightningModule,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        with self._running() as run:
-            run.start_batch(batch, dataloader_idx)
+        with self._running() as stage:
+            stage.start_batch(batch, dataloader_idx)
 
-    def _end_batch(
-        self,
-        trainer: Any,
-        pl_module: Any,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        with self._running() as run:
-            run.end_batch()
+    def _end_batch(self, *_: Any, **__: Any) -> None:
+        with self._running() as stage:
+            stage.end_batch()
 
-    def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
-        with self._running() as run:
-            run.end_epoch()
+    def _end_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with self._running() as stage:
+            stage.end_loop()
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_epoch
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         # Only where to look. A fit would be large, and stale whenever the weights are swapped.
-        if folders := self._keeper.folders:
+        if folders := self._state.folders:
             saved = checkpoint.setdefault("lightning_ood", {"version": 1, "folders": {}})
-            saved["folders"][self._keeper.settings.name] = list(folders)
+            saved["folders"][self._state.name] = list(folders)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         folders = checkpoint.get("lightning_ood", {}).get("folders", {})
-        self._keeper.remember(*folders.get(self._keeper.settings.name, []))
+        self._state.remember(*folders.get(self._state.name, []))
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._run is not None:
-            self._run.close()
-        self._run = None
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._stage is not None:
+            self._stage.close_loop()
+        self._stage = None
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._run is None:
-            return
-        with self._running() as run:
-            self._run = None
-            run.finish()
-        self._keeper.free_device()
-        if self._handoff.is_spawned and trainer.local_rank == 0:
-            results = list(self._scores.items()), list(self._p_values.items())
-            self._handoff.send({"keeper": self._keeper.state(), "results": results})
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._stage is not None:
+            with self._running() as finished:
+                self._stage = None
+                finished.finish()
+            self._state.put_away(send=trainer.local_rank == 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None}
+        return vars(self) | {"_stage": None}
 
     @contextmanager
-    def _running(self) -> Iterator[Run]:
-        assert self._run is not None
-        with ranks.alone(self._run.trainer.world_size == 1):
-            yield self._run
+    def _running(self) -> Iterator[Stage]:
+        assert self._stage is not None
+        with distributed.alone(self._stage.trainer.world_size == 1):
+            yield self._stage
 
-    def _take_place(self, trainer: Any) -> None:
+    def _take_place(self, trainer: Trainer) -> None:
         """Appear once among the Trainer's callbacks, under a name of our own."""
-        trainer.callbacks = list({id(each): each for each in trainer.callbacks}.values())
-        earlier = trainer.callbacks[: trainer.callbacks.index(self)]
-        taken = [each._keeper.settings.name for each in earlier if isinstance(each, OODCallback)]
-        settings = self._keeper.settings
-        if settings.name in taken:
-            self._keeper.settings = replace(settings, name=f"{settings.name}{len(taken) + 1}")
-
-    def _publish(self, report: Report) -> None:
-        self._scores, self._p_values = report.scores, report.p_values
-
-    def _receive(self) -> None:
-        if sent := self._handoff.receive():
-            self._keeper.restore(sent["keeper"])
-            self._scores, self._p_values = map(dict, sent["results"])
+        callbacks = callbacks_of(trainer)
+        callbacks[:] = {id(each): each for each in callbacks}.values()
+        earlier = callbacks[: callbacks.index(self)]
+        taken = [each._state.name for each in earlier if isinstance(each, OODCallback)]
+        if self._state.name in taken:
+            self._state.name += str(len(taken) + 1)

@@ -1,145 +1,160 @@
-"""One validation, test or prediction run."""
+"""The Trainer's evaluation loops, in `validate`, `test` and `predict` as in `fit`."""
 
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
 
-from torch import Tensor
+from lightning.pytorch import Trainer
 
-from lightning_ood.callback.findings import Findings
-from lightning_ood.callback.keeper import Keeper, Ready
-from lightning_ood.callback.loaders import real_rows, runs_in_order, samplers_of
-from lightning_ood.callback.reporting import Report
-from lightning_ood.callback.running import Runner
-from lightning_ood.callback.sharding import interleaved
-from lightning_ood.callback.sources import Source, Sources
-from lightning_ood.callback.tally import Tally, tally_source
-from lightning_ood.callback.watching import Watcher
-from lightning_ood.statistics import ranks
+from lightning_ood import distributed
+from lightning_ood.callback.data import TrainerData
+from lightning_ood.callback.runtime import TrainerRuntime, boards, fast_dev_run
+from lightning_ood.callback.state import State
+from lightning_ood.engine import files
+from lightning_ood.engine.figures import Figures, evaluation_figures
+from lightning_ood.engine.loop import Loop, ScoredLoop
+from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.report import Report
+from lightning_ood.engine.scoring import Fitted
+from lightning_ood.suite import DetectorSuite
 
 
-class Evaluation:
-    """It starts at the first batch, by when EMA and the like have put their weights in place.
+class Stage(ABC):
+    """One call of the Trainer.
 
-    Args:
-        combined: The Trainer's batches join several loaders, so they cannot be followed.
+    Attributes:
+        loop: Follows the evaluation loop that is running. It starts at the first batch, by when EMA
+            and the like have put their weights in place.
     """
 
-    def __init__(self, runner: Runner, sources: Sources, keeper: Keeper, combined: bool) -> None:
-        self.runner = runner
-        self._held = ExitStack()
-        self._failure: Exception | None = None
-        self._watcher: Watcher | None = None
-        # DDP is about to do the same for good. Otherwise each rank gets its own back at the end.
-        syncs = getattr(runner.trainer.strategy.model, "broadcast_buffers", sources.stage != "fit")
-        if ranks.world_size() > 1 and not syncs:
-            self._held.enter_context(runner.keeping_buffers())
-        runner.share_buffers()
-        with runner.undisturbing():
-            with ranks.together():
-                self.sources = sources.evaluated()
-            self.ready = keeper.obtain(runner, sources)
-            self.combined = any(ranks.gathered(combined))
-            ordered = ranks.gathered([runs_in_order(each.loader) for each in self.sources])
-            followed = [all(votes) and not self.combined for votes in zip(*ordered, strict=True)]
-            unfollowed = [each for each in self.sources if not followed[each.index]]
-            self.findings = own_passes(runner, sources, self.ready, unfollowed)
-        suite, reader, _ = self.ready
-        self._tallies = {
-            each.index: Tally(runner, reader, suite, labelling(each, sources))
-            for each in self.sources
-        }
-        self._watchers = {each.index: Watcher(runner, reader) for each in self.sources}
-        self._seen = {each.index: 0 for each in self.sources if followed[each.index]}
+    def __init__(self, trainer: Trainer, state: State) -> None:
+        self.trainer, self.state = trainer, state
+        self.engine = Engine(TrainerRuntime(trainer), state.options)
+        self.prefix = f"{state.name}_{'test' if trainer.state.fn == 'test' else 'val'}"
+        self.loop: Loop | None = None
+        self._until_loop_ends = ExitStack()
 
-    def start_batch(self, batch: Any, index: int) -> None:
-        if not self.combined and self._failure is None:
-            self._index, self._watcher = index, self._watchers[index]
-            self._watcher.start(batch)
+    @property
+    def data(self) -> TrainerData:
+        return TrainerData(self.trainer, self.state)
 
-    def batch_scores(self) -> dict[str, Tensor]:
-        if self._watcher is None:
-            raise ValueError(
-                "`batch_scores` works inside a step, after its forward pass, on one loader's batch."
-            )
-        return self._tallies[self._index].score(self._watcher.rows())
+    @property
+    def folder(self) -> str:
+        """Where the checkpoints go or, without any, the logs. Every rank must ask."""
+        if self.state.dirpath:
+            return self.state.dirpath
+        folders = [getattr(each, "dirpath", None) for each in self.trainer.checkpoint_callbacks]
+        logs = self.trainer.log_dir or self.trainer.default_root_dir
+        return str(next(filter(None, folders), logs))
+
+    def start_batch(self, batch: object, index: int | None) -> None:
+        if self.loop is None:
+            # Lightning gives no index for a batch that holds the batches of several loaders.
+            self.loop = self._start_loop(combined=index is None and len(self.data.evaluated()) > 1)
+        self.loop.start_batch(batch, index or 0)
 
     def end_batch(self) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher is None:
-            return
-        try:
-            if self._index in self._seen:
-                rows, done = watcher.rows(), self._seen[self._index]
-                real = real_rows(self.sources[self._index].loader)
-                count = len(rows) if real is None else max(0, min(len(rows), real - done))
-                self._tallies[self._index](rows, watcher.batch, interleaved(done, count))
-                self._seen[self._index] += len(rows)
-        except Exception as error:
-            if ranks.world_size() == 1:
-                raise
-            self._failure = error  # The other ranks hear of it at the end of the loop.
-        finally:
-            watcher.stop()
+        if self.loop is not None:
+            self.loop.end_batch()
 
-    def finish(self) -> Report:
-        with ranks.together():
-            if self._failure is not None:
-                raise self._failure
-            for index, seen in self._seen.items():
-                _require_countable(self.sources[index], seen)
-        for index in self._seen:
-            source = self.sources[index]
-            may_repeat = real_rows(source.loader) is None
-            self.findings[source.name] = self._tallies[index].finish(may_repeat)
-        names = [source.name for source in self.sources]
-        calibrated_on = self.ready.calibration and self.ready.calibration[0].loader
-        return Report(self.ready, self.findings, names, calibrated_on is self.sources[0].loader)
+    def end_loop(self, can_log: bool = True) -> None:
+        loop = self.loop = self.loop or self._start_loop(combined=False)
+        report = None if self.trainer.sanity_checking else loop.finish()
+        self.close_loop()
+        if self.trainer.sanity_checking:
+            self.state.cache.suite = None
+        if report is not None:
+            self._publish(report)
+            everyone = all(distributed.gathered(can_log))
+            if can_log and not self.trainer.predicting:
+                self._log(report, everyone)
 
-    def close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.stop()
-        self._held.close()
+    def close_loop(self) -> None:
+        if self.loop is not None:
+            self.loop.close()
+        self.loop = None
+        self._until_loop_ends.close()
+
+    def finish(self) -> None:  # noqa: B027
+        """At teardown."""
+
+    @abstractmethod
+    def _start_loop(self, combined: bool) -> Loop: ...
+
+    @abstractmethod
+    def _obtain_fit(self) -> Fitted: ...
+
+    def _scored_loop(self, combined: bool) -> ScoredLoop:
+        runtime, trainer = self.engine.runtime, self.trainer
+        # DDP broadcasts rank 0's buffers before this step, so there is nothing to restore.
+        # Without that, each rank gets its own back at the end.
+        syncs = getattr(trainer.strategy.model, "broadcast_buffers", trainer.state.fn != "fit")
+        if distributed.world_size() > 1 and not syncs:
+            self._until_loop_ends.enter_context(runtime.keeping_buffers())
+        runtime.share_buffers()
+        with runtime.undisturbed():
+            with distributed.together():
+                sources, ood = self.data.evaluated(), self.data.ood()
+            return ScoredLoop(self.engine, self._obtain_fit(), sources, ood, combined)
+
+    def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> None:
+        """As the current fit, or beside the checkpoint whose weights it is for."""
+        folder, name = self.folder, self.state.name
+        with distributed.together():
+            if self.trainer.is_global_zero and not fast_dev_run(self.trainer):
+                if checkpoint is None:
+                    files.save_current(suite, folder, name)
+                else:
+                    suite.save(files.beside(checkpoint, name))
+
+    def _publish(self, report: Report) -> None:
+        self.state.scores, self.state.p_values = report.scores, report.p_values
+
+    def _log(self, report: Report, everyone: bool) -> None:
+        module = self.trainer.lightning_module
+        for key, value in report.metrics.items():
+            # The value is the same on every rank, and a maximum leaves it exactly so.
+            module.log(f"{self.prefix}/{key}", value, sync_dist=everyone, reduce_fx="max")
+
+    def _show(self, prefix: str, figures: Figures) -> None:
+        if loggers := boards(self.trainer) if self.trainer.is_global_zero else []:
+            for tag, figure in figures:
+                for logger in loggers:
+                    logger.experiment.add_figure(
+                        f"{prefix}/{tag}", figure, self.trainer.global_step
+                    )
 
 
-def _require_countable(source: Source, seen: int) -> None:
-    """Padding is found by counting rows, so each item must have given one."""
-    if real_rows(source.loader) is not None and ranks.world_size() > 1:
-        batches, sampler = samplers_of(source.loader)
-        if seen > len(sampler) or (seen < len(sampler) and batches and seen % batches.batch_size):
-            raise ValueError(
-                f"{source.name!r} gave {seen} rows for {len(sampler)} items, so the sampler's "
-                "padding cannot be found. Keep one row an item, or use one device."
-            )
+class Evaluation(Stage):
+    """`validate`, `test` or `predict`."""
 
+    _report: Report | None = None
 
-def labelling(source: Source, sources: Sources) -> str | None:
-    """What a Trainer's loader's labels mean. See `Tally`."""
-    return None if sources.stage == "predict" else "other" if source.index else "id"
+    def finish(self) -> None:
+        """Lightning skips its whole loop on a rank without batches, which then joins the rest."""
+        if self._report is None and any(distributed.gathered(False)):
+            self.loop = self._scored_loop(combined=False)
+            self.end_loop(can_log=False)
+        loop = getattr(self.trainer, f"{self.data.stage}_loop")
+        if getattr(loop, "verbose", False) and self._report and self._report.scores:
+            self.trainer.print(str(self._report))
 
+    def _start_loop(self, combined: bool) -> Loop:
+        distributed.gathered(True)  # A rank without batches waits for this in `finish`.
+        return self._scored_loop(combined)
 
-def own_passes(
-    runner: Runner, sources: Sources, ready: Ready, loaders: list[Source]
-) -> dict[str, tuple[Findings, Findings]]:
-    """Run the given loaders of the Trainer's, and `ood_data`."""
-    suite, reader, calibration = ready
-    with ranks.together():
-        ood = [] if sources.stage == "predict" or runner.trainer.sanity_checking else sources.ood()
-    findings = {}
-    for source in loaders:
-        if calibration and calibration[0].loader is source.loader and not suite.fitted.tuned:
-            findings[source.name] = calibration[1]
-        else:
-            findings[source.name] = tally_source(
-                runner, source, reader, suite, labelling(source, sources)
-            )
-    return findings | {each.name: tally_source(runner, each, reader, suite, None) for each in ood}
+    def _obtain_fit(self) -> Fitted:
+        state, checkpoint = self.state, self.trainer.ckpt_path
+        beside = [files.folder_of(str(checkpoint))] if checkpoint else []
+        folders = [*beside, self.folder, *state.folders]
+        if (fitted := state.cache.find(self.engine, self.data, folders, state.name)) is None:
+            fitted = state.cache.make(self.engine, self.data, trained=False)
+            self._save(fitted.suite)
+        return fitted
 
+    def _publish(self, report: Report) -> None:
+        super()._publish(report)
+        self._report = report
 
-def evaluate_after_training(runner: Runner, sources: Sources, ready: Ready) -> Report:
-    """On the validation loaders or, without any, on the calibration data."""
-    calibration = ready.calibration[0] if ready.calibration else sources.calibration()
-    loaders = sources.evaluated() or ([replace(calibration, name="id")] if calibration else [])
-    findings = own_passes(runner, sources, ready, loaders) if loaders else {}
-    calibrated_on_id = bool(loaders and calibration and calibration.loader is loaders[0].loader)
-    return Report(ready, findings, [source.name for source in loaders], calibrated_on_id)
+    def _log(self, report: Report, everyone: bool) -> None:
+        super()._log(report, everyone)
+        self._show(self.prefix, evaluation_figures(report))

@@ -243,7 +243,7 @@ class CredibilityProfile:
                 raise ValueError(
                     "`feature_importance='head'` needs a linear `head` on the features."
                 )
-            weight = Head.of(head, "regression").weight.to(self.scale)
+            weight = Head.of(head).weight.to(self.scale)
             if weight.shape[1] != len(self.scale):
                 raise ValueError(f"`head` takes {weight.shape[1]} features, not {len(self.scale)}.")
             importance = weight.abs().mean(0) * self.scale

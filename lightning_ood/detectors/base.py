@@ -1,6 +1,5 @@
 """The detector interface."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,12 +7,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from lightning_ood.detectors.component import Component
 from lightning_ood.rows import Rows
 from lightning_ood.statistics import Statistic
 
 
 @dataclass(eq=False, kw_only=True)
-class Detector(ABC):
+class Detector(Component, ABC):
     """Turns statistics into a few tensors, and scores rows with them. Higher is more OOD.
 
     A subclass declares `needs` and `statistics`, keeps what `fit` derives as attributes, and
@@ -24,19 +24,18 @@ class Detector(ABC):
         name: The key of this detector in results.
         influence: Its weight in the combined score. At 0 it is only reported.
         tail_only: Count in the combined score only beyond the range of 99% of ID rows.
+        view: What it gets as the features: `"input"`, or a submodule's name. By default they are
+            what enters the head.
     """
 
     name: str = ""
     influence: float = 1.0
     tail_only: bool = False
+    view: str | None = None
 
     needs: ClassVar[tuple[str, ...]] = ("features",)
     """Of `features`, `labels`, `logits`, `softmax` (logits of classes that exclude each other),
     `head`, `variances` and `members`. Alternatives are written `"logits or variances"`."""
-
-    @classmethod
-    def default_name(cls) -> str:
-        return cls.name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
 
     def lacks(self, available: Collection[str]) -> list[str]:
         return [
@@ -49,7 +48,7 @@ class Detector(ABC):
         """New, empty statistics, by the name under which `fit` receives each one filled."""
         return {}
 
-    def fit(self, *args: Any, **kwargs: Any) -> None:  # noqa: B027
+    def fit(self, *args: Any, **kwargs: Any) -> None:
         """Receives the statistics by name, and `head` if it is among the needs.
 
         Other detectors share them, so they must not be changed.

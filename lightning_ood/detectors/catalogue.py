@@ -1,4 +1,4 @@
-"""The detectors by name, and the default set."""
+"""The detectors by name."""
 
 from collections.abc import Collection, Sequence
 from copy import deepcopy
@@ -26,7 +26,6 @@ from lightning_ood.detectors.logits import (
 from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
 from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
 from lightning_ood.detectors.subspace import PNML, Residual, ViM
-from lightning_ood.rows import SOFTMAX_TASKS, Task
 
 COMBINED = "combined"
 
@@ -74,16 +73,6 @@ def resolve(detectors: Detectors) -> list[Detector]:
     return resolved
 
 
-def availability(columns: Collection[str], task: Task, has_head: bool) -> set[str]:
-    """What detectors may ask for, given the reference rows' columns."""
-    available = set(columns)
-    if has_head and task != "regression":
-        available |= {"head", "logits"}
-    if "logits" in available and task in SOFTMAX_TASKS:
-        available.add("softmax")
-    return available
-
-
 def require_needs(detectors: Sequence[Detector], available: Collection[str]) -> None:
     for detector in detectors:
         if lacking := detector.lacks(available):
@@ -92,24 +81,3 @@ def require_needs(detectors: Sequence[Detector], available: Collection[str]) -> 
                 f"The detector {detector.name!r} needs {' and '.join(lacking)}: "
                 f"{', or '.join(remedies)}."
             )
-
-
-def default_detectors(task: Task, available: Collection[str]) -> list[Detector]:
-    """The set that measured best for what is available. `docs/detectors.md` has the figures."""
-    if "features" not in available:
-        wanted: list[Detector] = [MaxLogit(), Entropy()]
-    elif task == "regression":
-        wanted = [Mahalanobis(0.01), KNN(normalize=False), Entropy(influence=0)]
-    elif "labels" not in available and "logits" not in available:
-        wanted = [KNN(), Mahalanobis(0.05, tail_only=True)]
-    else:
-        labelled = "labels" in available
-        wanted = [
-            RelativeMahalanobisPlusPlus(0.05) if labelled else MahalanobisPlusPlus(0.05),
-            KNN(),
-            NCI(),
-            Energy() if task == "multilabel" else GEN(),
-            FeatureNorm(tail_only=True),
-        ]
-    usable = [each for each in (*wanted, MutualInformation()) if not each.lacks(available)]
-    return resolve(usable or wanted)

@@ -4,25 +4,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from lightning_ood.checks import require_count, require_positive
 from lightning_ood.detectors.base import Detector
 from lightning_ood.functional.entropy import (
     categorical_entropy,
     gaussian_entropy,
-    split_entropy,
-    split_variance,
-    two_sided,
 )
-from lightning_ood.functional.numerics import inner, largest, logsumexp
-from lightning_ood.rows import Rows, Task
+from lightning_ood.functional.numerics import inner, largest
+from lightning_ood.rows import Rows
 from lightning_ood.statistics import Moments, Statistic
-
-
-def energy(logits: Tensor, task: Task) -> Tensor:
-    """`-logsumexp(logits)`; for several labels a row, minus the sum of their softplus."""
-    return -softplus(logits).sum(1) if task == "multilabel" else -logsumexp(logits)
 
 
 @dataclass(eq=False)
@@ -67,8 +58,8 @@ class Energy(Tempered):
 
     def score(self, rows: Rows) -> Tensor:
         if self.temperature == 1:
-            return energy(rows.logits, rows.task)
-        return self.temperature * energy(rows.logits / self.temperature, rows.task)
+            return rows.task.energy(rows.logits)
+        return self.temperature * rows.task.energy(rows.logits / self.temperature)
 
 
 class Entropy(Tempered):
@@ -79,10 +70,7 @@ class Entropy(Tempered):
     def score(self, rows: Rows) -> Tensor:
         if "logits" not in rows:
             return gaussian_entropy(rows.variances).sum(1)
-        if rows.task == "multilabel":
-            each_label = two_sided(rows.logits[..., None] / self.temperature)
-            return categorical_entropy(each_label.log_softmax(-1)).sum(1)
-        return categorical_entropy(rows.log_probabilities(self.temperature))
+        return rows.task.entropy(rows, self.temperature)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -134,9 +122,4 @@ class MutualInformation(Detector):
     needs = ("members",)
 
     def score(self, rows: Rows) -> Tensor:
-        members = rows.members.transpose(0, 1)
-        if rows.task == "regression":
-            return split_variance(members).epistemic
-        if rows.task == "multilabel":
-            return split_entropy(two_sided(members[..., None])).epistemic.sum(1)
-        return split_entropy(members).epistemic
+        return rows.task.disagreement(rows.members.transpose(0, 1))

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
-from lightning_ood.detectors.logits import energy
 from lightning_ood.functional.density import Bandwidth, Kernels, check_bandwidth
 from lightning_ood.functional.neighbours import Index
 from lightning_ood.functional.numerics import length, logsumexp, squared_length, typical
@@ -111,4 +110,4 @@ class NNGuide(_Searching):
 
     def score(self, rows: Rows) -> Tensor:
         guidance = self.index.search(rows.unit_features, self.k)[0].mean(1)
-        return energy(rows.logits, "multiclass") * guidance
+        return -logsumexp(rows.logits) * guidance

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_ood.checks import require_choice, require_fraction
 from lightning_ood.detectors.base import Detector
-from lightning_ood.detectors.logits import energy
 from lightning_ood.detectors.neighbours import BankDetector
 from lightning_ood.functional.numerics import inner, largest, quantile_
 from lightning_ood.rows import Head, Rows
@@ -22,7 +21,7 @@ class _Reshaping(Detector):
         self.weight, self.bias = head
 
     def score(self, rows: Rows) -> Tensor:
-        return energy(inner(self._reshape(rows.features), self.weight, self.bias), rows.task)
+        return rows.task.energy(inner(self._reshape(rows.features), self.weight, self.bias))
 
     def _reshape(self, features: Tensor) -> Tensor:
         return features
@@ -138,7 +137,7 @@ class SCALE(_ByTopActivations, _Reshaping):
 
     def score(self, rows: Rows) -> Tensor:
         factor = self._ratio(rows.features, self._top(rows.features)).exp()
-        return energy((rows.logits - self.bias) * factor + self.bias, rows.task)
+        return rows.task.energy((rows.logits - self.bias) * factor + self.bias)
 
 
 @dataclass(eq=False)
@@ -154,4 +153,4 @@ class LTS(_ByTopActivations):
 
     def score(self, rows: Rows) -> Tensor:
         positive = rows.features.relu()
-        return energy(rows.logits * self._ratio(positive, self._top(positive)) ** 2, rows.task)
+        return rows.task.energy(rows.logits * self._ratio(positive, self._top(positive)) ** 2)

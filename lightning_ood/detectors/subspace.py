@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
-from lightning_ood.detectors.logits import energy
 from lightning_ood.functional.numerics import inner, length, squared_length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Moments, Statistic
@@ -79,7 +78,7 @@ class ViM(Residual):
         self.alpha = head(features).amax(1).mean().abs() / residual
 
     def score(self, rows: Rows) -> Tensor:
-        return self.alpha * self._residual(rows.features) + energy(rows.logits, rows.task)
+        return self.alpha * self._residual(rows.features) + rows.task.energy(rows.logits)
 
 
 class PNML(Detector):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_ood import distributed
 from lightning_ood.checks import postponing, settle, working_device
 from lightning_ood.functional.numerics import exact
-from lightning_ood.statistics import ranks
 from lightning_ood.statistics.base import moved
 
 State = dict[str, list[Tensor]]
@@ -115,7 +115,9 @@ class MergingMetric(Metric):
         self._verdicts = {}
 
     def _across_ranks(self, state: State, group: Any = None) -> State:
-        parts = ranks.gathered((state, self._verdicts), self.device, group or self.process_group)
+        parts = distributed.gathered(
+            (state, self._verdicts), self.device, group or self.process_group
+        )
         for _, verdicts in parts:
             settle(verdicts)
         with exact():
@@ -133,7 +135,7 @@ class MergingMetric(Metric):
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         """With `persistent(True)` on several ranks, state is saved only inside `sync_context`."""
         own = self._state
-        partial = ranks.world_size() > 1 and not self._is_synced
+        partial = distributed.world_size() > 1 and not self._is_synced
         if partial and any(self._persistent.values()) and any(own.values()):
             warnings.warn(
                 f"{type(self).__name__} holds only this rank's rows, so its state is saved empty. "
@@ -149,7 +151,7 @@ class MergingMetric(Metric):
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         saved = f"{prefix}options" in state_dict
         super()._load_from_state_dict(state_dict, prefix, *args)
-        if saved and ranks.rank():  # Every rank loads the same rows, which must count once.
+        if saved and distributed.rank():  # Every rank loads the same rows, which must count once.
             vars(self).update(self._empty())
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:

@@ -12,6 +12,7 @@ from lightning_ood.functional.entropy import entropy_score
 from lightning_ood.functional.gaussian import JITTER, checked_whitening, whitened_distance
 from lightning_ood.functional.typicality import Prediction, excess_surprise
 from lightning_ood.metrics.base import MergingMetric, State
+from lightning_ood.private import changes_to
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class _Derived(Generic[T]):
         tensor = as_float(argument, name)
         # On a GPU, comparing values would stall it, so a tensor's count of in-place changes serves.
         counted = isinstance(argument, Tensor) and not (argument.is_cpu or argument.is_inference())
-        version = argument._version if counted else None  # type: ignore[union-attr]
+        version = changes_to(argument) if counted else None  # type: ignore[arg-type]
         if self._last is not None:
             last, last_version, values, derived = self._last
             if counted and last is argument and last_version == version:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -34,6 +35,10 @@ def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
     return {path: tensor for part in parts for path, tensor in part.items()}
 
 
+def last_key(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
 def first_tensor(value: Any) -> Tensor | None:
     return next((tensor for tensor in tensors_in(value).values() if tensor.ndim), None)
 
@@ -49,7 +54,7 @@ def takes_input(batch: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
 def attention_mask(named: Any) -> Tensor | None:
     """Which of `[rows, tokens]` are real, by a tensor that has a mask's usual name."""
     for path, mask in tensors_in(named).items():
-        name = path.rpartition(".")[2] if mask.ndim == 2 else ""
+        name = last_key(path) if mask.ndim == 2 else ""
         if name == "attention_mask":
             return mask != 0
         if name.endswith("padding_mask"):
@@ -57,6 +62,10 @@ def attention_mask(named: Any) -> Tensor | None:
         if name == "mask":  # That may mark either kind, but the first token is no padding.
             return mask == mask[:, :1]
     return None
+
+
+def cloned(batch: Any) -> Any:
+    return apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
 
 
 def usual_targets(batch: Any) -> Any:

@@ -3,12 +3,14 @@
 import torch
 from torch import nn
 
-from lightning_ood.model.fingerprint import differences, fingerprint
 from lightning_ood.model.hints import Hints
-from lightning_ood.model.hooks import plain_name, submodules
+from lightning_ood.model.hooks import submodules
 from lightning_ood.model.layout import Layout
+from lightning_ood.model.weights import differences, fingerprint
+from lightning_ood.private import plain_name
 from lightning_ood.rows import Head
-from lightning_ood.suite import DetectorSuite
+from lightning_ood.suite.suite import DetectorSuite, fit_of
+from lightning_ood.tasks.embedding import Embedding
 
 
 def saved_layout(suite: DetectorSuite) -> Layout | None:
@@ -22,7 +24,9 @@ def require_same_weights(model: nn.Module, suite: DetectorSuite) -> None:
         changed = differences(suite.provenance["weights"], fingerprint(model))
         found = f"{changed[:3]} differ" if changed else None
     else:
-        found = "no layer is its head" if suite.fitted.head and not _head_of(model, suite) else None
+        found = (
+            "no layer is its head" if fit_of(suite).head and not _head_of(model, suite) else None
+        )
     if found:
         raise ValueError(
             f"The suite was fitted on other weights than this model's: {found}. Load the "
@@ -37,10 +41,13 @@ def _head_of(model: nn.Module, suite: DetectorSuite) -> list[str]:
         both = torch.cat([head.weight, head.bias[:, None]], 1).cpu().float()
         return both / both.norm()
 
-    head = suite.fitted.head
+    head = fit_of(suite).head
     for name, module in submodules(model).items():
         if head and isinstance(module, nn.Linear) and module.in_features == head.weight.shape[1]:
-            ours, theirs = direction(head), direction(Head.of(module, suite.task))
+            ours, theirs = (
+                direction(head),
+                direction(Head.of(module, fit_of(suite).example.task.softmax)),
+            )
             if ours.shape == theirs.shape and (ours - theirs).norm() < 2**-8:
                 return [name]
     return []
@@ -50,7 +57,7 @@ def layout_without_data(model: nn.Module, suite: DetectorSuite, hints: Hints) ->
     """The saved layout, or one from the hints or the layer that has the suite's head."""
     if layout := saved_layout(suite):
         return layout
-    fit = suite.fitted
+    fit = fit_of(suite)
     heads = hints.check(model) or _head_of(model, suite)
     if not heads and hints.layer is None and "features" in fit.example:
         raise ValueError(
@@ -59,7 +66,7 @@ def layout_without_data(model: nn.Module, suite: DetectorSuite, hints: Hints) ->
         )
     logits_are_output = "logits" in fit.example and not fit.head
     return Layout(
-        suite.task if logits_are_output else "embedding",
+        suite.task if logits_are_output else Embedding.name,
         heads=[(name, 0) for name in heads],
         calls=dict.fromkeys(heads, 1),
         layer=None if hints.layer is None else plain_name(hints.layer),

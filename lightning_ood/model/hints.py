@@ -7,16 +7,17 @@ from fnmatch import filter as matching
 from torch import nn
 
 from lightning_ood.checks import require_choice, require_count
-from lightning_ood.model.hooks import dropout_layers, plain_name, submodules
+from lightning_ood.model.hooks import dropout_layers, submodules
 from lightning_ood.model.layout import Layout, Pool
-from lightning_ood.rows import TASKS, Task
+from lightning_ood.private import plain_name
+from lightning_ood.tasks import task_named
 
 
 @dataclass(frozen=True)
 class Hints:
     """Anything left out is found by `discover`."""
 
-    task: Task | None = None
+    task: str | None = None
     head: str | Sequence[str] | None = None
     layer: str | None = None
     pool: Pool | None = None
@@ -24,7 +25,7 @@ class Hints:
 
     def __post_init__(self) -> None:
         if self.task is not None:
-            require_choice(self.task, "task", TASKS)
+            task_named(self.task)
         if self.pool is not None and not callable(self.pool):
             require_choice(self.pool, "pool", ("mean", "first"))
         if self.mc_dropout:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lightning_ood.functional.numerics import SharedSetting
+from lightning_ood.private import plain_name
 
 Tap = Callable[[tuple, dict[str, Any], Any], Any]
 """`(args, kwargs, output) -> what to keep`. It must copy, as a later layer may work in place."""
@@ -20,11 +21,6 @@ _registering = threading.Lock()
 
 # Hooks that are added after a module was compiled never fire in its compiled code.
 uncompiled = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
-
-
-def plain_name(name: str) -> str:
-    """Without the level that `torch.compile` inserts."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def submodules(model: nn.Module) -> dict[str, nn.Module]:
@@ -36,11 +32,6 @@ def ancestors(name: str) -> list[str]:
     """The names of the modules from the model down to `name` itself."""
     parts = name.split(".") if name else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
-
-
-def is_compiled(model: nn.Module) -> bool:
-    marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")
-    return any(getattr(part, mark, None) is not None for part in model.modules() for mark in marks)
 
 
 @contextmanager

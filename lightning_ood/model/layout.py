@@ -1,13 +1,17 @@
 """Where a model keeps its features and logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_ood.model.hooks import ancestors
-from lightning_ood.rows import Task
+from lightning_ood.rows import ABSENT
+
+if TYPE_CHECKING:
+    from lightning_ood.model.trace import LinearCall
 
 Pool = Literal["mean", "first"] | Callable[[Tensor], Tensor]
 
@@ -16,7 +20,7 @@ Pool = Literal["mean", "first"] | Callable[[Tensor], Tensor]
 class Layout:
     """What one probe of the model found. It is saved with the suite."""
 
-    task: Task
+    task: str
     outputs: int = 0
     """How many classes, labels or targets."""
     heads: list[tuple[str, int]] = field(default_factory=list)
@@ -47,3 +51,28 @@ class Layout:
     def route(self) -> list[str]:
         """The modules around the features, one of which receives any attention mask."""
         return ancestors(self.layer or next(iter(self.calls), self.source or ""))
+
+    def set_heads(self, calls: Sequence["LinearCall"], counts: Mapping[str, int]) -> None:
+        self.heads = [(call.name, call.call) for call in calls]
+        self.calls = {call.name: counts[call.name] for call in calls}
+
+
+class Reading(NamedTuple):
+    """What one forward pass gave at the places that a layout names. A task makes rows of it."""
+
+    layout: Layout
+    features: Tensor
+    heads: list[Tensor]
+    """The result of each."""
+    prediction: Tensor = ABSENT
+    """As logits, where the model returned probabilities."""
+    variance: Tensor | None = None
+
+    @property
+    def members(self) -> Tensor:
+        """`[members, rows, outputs]`. Most models are one member."""
+        if self.prediction is None:
+            stacked = torch.stack(self.heads)
+        else:
+            stacked = self.prediction if self.layout.stacked else self.prediction[None]
+        return stacked.reshape(*stacked.shape[:2], -1)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ood.checks import as_float, require_choice
-from lightning_ood.functional.entropy import two_sided
 from lightning_ood.functional.numerics import exact
 from lightning_ood.model.batches import attention_mask, first_tensor, tensors_in
 from lightning_ood.model.hooks import Recording, Tap, dropping, submodules
-from lightning_ood.model.layout import Layout, Pool
-from lightning_ood.rows import SOFTMAX_TASKS, Head, Rows
+from lightning_ood.model.layout import Layout, Pool, Reading
+from lightning_ood.rows import ABSENT, Head, Rows
+from lightning_ood.tasks import task_named
 
 _INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda values: values,
@@ -40,7 +40,7 @@ class Reader:
         if layout.pool == "custom" and not callable(pool):
             raise ValueError("The suite was fitted with a function as `pool=`. Pass it again.")
         self.model, self.layout, self.pool = model, layout, pool
-        self.adapt = adapt
+        self.task, self.adapt = task_named(layout.task), adapt
         self.modules = submodules(model)
         for name in (*layout.calls, layout.layer, layout.source):
             if name is not None:
@@ -63,9 +63,6 @@ class Reader:
         def from_layer(_: tuple, __: dict, output: Any) -> Tensor | None:
             return self._pooled(first_tensor(output), layout.channel_axis, masks)
 
-        def from_output(_: tuple, __: dict, output: Any) -> dict[str, Tensor | None]:
-            return self._wanted(output, masks)
-
         if layout.masked is not False:
             taps |= {
                 ("mask", n): (self.modules[n], partial(note_mask, self.modules[n]))
@@ -76,7 +73,7 @@ class Reader:
         if layout.layer is not None:
             taps["layer"] = self.modules[layout.layer], from_layer
         if layout.output is not None and layout.source is not None:
-            taps["output"] = self.modules[layout.source], from_output
+            taps["output"] = self.modules[layout.source], lambda _, __, out: self._wanted(out)
         recording = Recording(taps, before)
         recording.kept["masks"] = masks
         return recording
@@ -87,7 +84,7 @@ class Reader:
             output = forward()
         if self.layout.source is None:
             returned = self.adapt(output) if self.adapt else output
-            recording.kept["output"] = [self._wanted(returned, recording.kept["masks"])]
+            recording.kept["output"] = [self._wanted(returned)]
         return output, self.rows(recording)
 
     def run(self, forward: Callable[[], Any], batch: Any = None) -> tuple[Any, Rows]:
@@ -104,8 +101,8 @@ class Reader:
             with dropping(self.model):
                 draws = [single.run(forward, batch)[1] for _ in range(self.layout.mc_dropout)]
             with exact():
-                name = "means" if rows.task == "regression" else "logits"
-                members = [draw.with_logits(self.logit_head).columns[name] for draw in draws]
+                draws = [draw.with_logits(self.logit_head) for draw in draws]
+            members = [draw.means if "means" in draw else draw.logits for draw in draws]
             rows = rows.replace(members=torch.stack(members, 1))
         return output, rows
 
@@ -123,37 +120,21 @@ class Reader:
         heads = [kept["head", name][call] for name, call in layout.heads]
         output = kept["output"][0] if layout.output else {}
         features = kept["layer"] if layout.layer is not None else [each for each, _ in heads]
-        if layout.task == "embedding":
-            features = features or [output["prediction"]]
-        if any(part is None for part in (*features, *output.values())):
+        if any(part is None for part in output.values()):
             return None
-        rows = Rows(layout.task, features=torch.cat(features, 1) if features else None)
-        if layout.task == "embedding":
-            return rows
-        if layout.task == "segmentation":
-            return Rows(layout.task, logits=two_sided(output["prediction"], 1))
-        if layout.output is None:
-            members = torch.stack([logits for _, logits in heads])
-        else:
-            members = output["prediction"] if layout.stacked else output["prediction"][None]
-        members = members.reshape(*members.shape[:2], -1)
-        members = two_sided(members) if layout.task in SOFTMAX_TASKS else members
-        rows = rows.replace(members=members.transpose(0, 1) if len(members) > 1 else None)
-        if layout.task != "regression":
-            return rows.replace(logits=members.mean(0) if layout.scale is None else None)
-        if len(heads) > 1 and not layout.stacked:
-            rows = rows.replace(members=torch.stack([result for _, result in heads], 1))
-        if layout.variance:  # An ensemble's variance is its members' mean plus their disagreement.
-            variances = output["variance"].reshape(members.shape).mean(0)
-            rows = rows.replace(variances=variances + members.var(0, correction=0))
-        return rows.replace(means=members.mean(0))
+        if not features and not self.task.dense:  # An encoder's output is its features.
+            features = [self._pooled(output["prediction"], layout.channel_axis, kept["masks"])]
+        if any(part is None for part in features):
+            return None
+        joined = torch.cat(features, 1) if features else ABSENT
+        return self.task.read(Reading(layout, joined, [result for _, result in heads], **output))
 
     def head(self) -> Head | None:
         """The members' heads as one."""
         layout = self.layout
-        if not layout.heads or layout.task == "embedding":
+        if not layout.heads or not layout.outputs:
             return None
-        heads = [Head.of(self.modules[name], layout.task) for name, _ in layout.heads]
+        heads = [Head.of(self.modules[name], self.task.softmax) for name, _ in layout.heads]
         bias = torch.stack([head.bias for head in heads]).sum(0)
         return Head(torch.cat([head.weight for head in heads], 1), bias).scaled(1 / len(heads))
 
@@ -167,14 +148,8 @@ class Reader:
         head = self.head()
         return None if head is None or self.layout.scale is None else head.scaled(self.layout.scale)
 
-    def _wanted(self, output: Any, masks: list[Tensor | None]) -> dict[str, Tensor | None]:
-        layout, wanted = self.layout, dict[str, Tensor | None]()
-        if layout.output is None:
-            return wanted
-        tensors = tensors_in(output)
-        if layout.task == "embedding":
-            embedding = tensors.get(layout.output[0])
-            return {"prediction": self._pooled(embedding, layout.channel_axis, masks)}
+    def _wanted(self, output: Any) -> dict[str, Tensor | None]:
+        layout, tensors, wanted = self.layout, tensors_in(output), {}
         for name, place in (("prediction", layout.output), ("variance", layout.variance)):
             if place is not None:
                 path, form = place

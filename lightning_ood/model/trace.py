@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from lightning_ood.checks import are_probabilities
 from lightning_ood.model.batches import first_tensor, takes_input, tensors_in
 from lightning_ood.model.hooks import Recording, submodules
-from lightning_ood.rows import Task
+from lightning_ood.model.layout import Layout
+from lightning_ood.private import changes_to
 
 _LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda logits: logits,
@@ -55,6 +56,26 @@ class LinearCall(NamedTuple):
         )
 
 
+class Prediction(NamedTuple):
+    """The part of the model's output that predicts."""
+
+    path: str
+    values: Tensor
+    """Of the first member, if `stacked`."""
+    calls: list[LinearCall]
+    """Those that made it."""
+    link: str | None = None
+    """What lies between their results and it, if that is a usual function."""
+    stacked: bool = False
+
+    @property
+    def is_adjusted(self) -> bool:
+        """Whether it is the one head's logits after some other change, and so the real logits."""
+        width = self.values.shape[1:].numel()
+        alike = [call.result.shape[-1] for call in self.calls] == [width]
+        return self.link is None and alike and self.values.is_floating_point()
+
+
 class _Step(NamedTuple):
     name: str
     shape: torch.Size
@@ -77,14 +98,14 @@ class Trace:
     """Keeps shapes, and values only for the linear layers that could be a head."""
 
     def __init__(
-        self, model: nn.Module, forward: Callable[[], Any], batch: Any, heads: Collection[str]
+        self, model: nn.Module, forward: Callable[[], Any], batch: Any, heads: list[str]
     ) -> None:
         self.modules = submodules(model)
         self.calls: Counter[str] = Counter()
         self.linear: list[LinearCall] = []
         self._steps: list[_Step] = []
         self.entries: set[str] = set()
-        self._batch, self._heads = batch, heads
+        self._batch, self.named_heads = batch, heads
         # A layer that is registered twice goes by its first name.
         linear = {id(m): n for n, m in reversed(self.modules.items()) if isinstance(m, nn.Linear)}
         self._linear = set(linear.values())
@@ -99,11 +120,13 @@ class Trace:
         if (result := first_tensor(output)) is not None:
             paths = list(tensors_in(output))
             self._steps.append(
-                _Step(name, result.shape, paths, weakref.ref(result), result._version)
+                _Step(name, result.shape, paths, weakref.ref(result), changes_to(result))
             )
             features = first_tensor([args, kwargs])
             pooled = features is not None and features.squeeze().ndim <= 2
-            if features is not None and (name in self._heads or (name in self._linear and pooled)):
+            if features is not None and (
+                name in self.named_heads or (name in self._linear and pooled)
+            ):
                 self.linear.append(
                     LinearCall(name, self.calls[name], features.clone(), result.clone())
                 )
@@ -115,6 +138,17 @@ class Trace:
         """The last linear layers that ran, for an error message."""
         ran = dict.fromkeys(s.name for s in self._steps if s.name in self._linear)
         return f"The last linear layers that ran: {list(ran)[-8:]}" if ran else "No nn.Linear ran"
+
+    def no_head(self, layout: Layout) -> list[LinearCall]:
+        """A model may lack a head only if its features were named."""
+        if layout.layer is None:
+            raise ValueError(
+                f"The model's output is not the result of one nn.Linear. {self.candidates()}. Name "
+                "the final one with `head=` (one for each member of an ensemble, as "
+                "'members.*.fc'), or the features with `layer=`; for an encoder set "
+                "`task='embedding'`."
+            )
+        return []
 
     def maker_of(self, returned: Tensor) -> tuple[LinearCall, str] | None:
         """The last linear call whose result this is, and the link between them."""
@@ -128,9 +162,9 @@ class Trace:
         members = [maker for part in returned if (maker := self.maker_of(part))]
         return members if len(members) == len(returned) else []
 
-    def form_of(self, prediction: Tensor, task: Task) -> str:
+    def form_of(self, prediction: Tensor, softmax: bool) -> str:
         """What turned logits into a prediction that no linear layer's result explains."""
-        if task in ("multiclass", "segmentation") and prediction.shape[1:2] not in ((), (1,)):
+        if softmax and prediction.shape[1:2] not in ((), (1,)):
             return "softmax" if are_probabilities(prediction).all() else "identity"
         # Small logits can lie between 0 and 1 too, so a sigmoid must also have run.
         within = ((prediction >= 0) & (prediction <= 1)).all()
@@ -144,7 +178,7 @@ class Trace:
             for step in self._steps
             if step.tensor() is returned
             and (step.version, step.paths, self.calls[step.name])
-            == (returned._version, self._paths, 1)
+            == (changes_to(returned), self._paths, 1)
         ]
         return next((name for name in reversed(names) if name), names[0] if names else None)
 

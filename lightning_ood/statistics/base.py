@@ -9,7 +9,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_ood.rows import Rows
+from lightning_ood.rows import Rows, Table
 
 MAX_BYTES = 2**31
 
@@ -48,7 +48,7 @@ class Statistic(ABC):
 
 def moved(value: Any, device: torch.device | str) -> Any:
     """`value`, with every tensor in it on `device`. Statistics move in place."""
-    return apply_to_collection(value, (Tensor, Rows, Statistic), lambda part: part.to(device))
+    return apply_to_collection(value, (Tensor, Table, Statistic), lambda part: part.to(device))
 
 
 def require_room(size: int, what: str, way_out: str) -> None:

@@ -42,7 +42,7 @@ class Marginals(Statistic):
         return self.table[:, 3] / self.counts[:, None] / self.variances**2
 
     def update(self, rows: Rows) -> None:
-        self.add(rows.features, rows.columns.get("labels"))
+        self.add(rows.features, rows.labels)
 
     def add(self, values: Tensor, labels: Tensor | None = None) -> None:
         if labels is None:

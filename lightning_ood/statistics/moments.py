@@ -100,7 +100,7 @@ class Moments(Statistic):
             if len(right := (rows.predicted == rows.labels).nonzero()[:, 0]):
                 self.add(values.index_select(0, right), rows.labels[right])
         else:
-            self.add(values, rows.columns.get("labels") if self.by else None)
+            self.add(values, rows.labels if self.by else None)
 
     def add(self, values: Tensor, labels: Tensor | None = None) -> None:
         if self.by is None and not self.spread:

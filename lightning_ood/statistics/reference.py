@@ -19,19 +19,24 @@ class Reference(Statistic):
 
     Detectors fitted without the held-out rows show what fresh ID rows will score. Those rows go
     into the statistics afterwards, so none is lost.
+
+    Args:
+        statistics: Each with the view that it summarises.
     """
 
-    def __init__(self, statistics: Iterable[Statistic], first: Rows, hold_out: bool) -> None:
-        self.statistics = {statistic.key: statistic for statistic in statistics}
+    def __init__(
+        self, statistics: Iterable[tuple[str | None, Statistic]], first: Rows, hold_out: bool
+    ) -> None:
+        self.statistics = {(view, statistic.key): statistic for view, statistic in statistics}
         self.example = first[:64].clone()
         self.hold_out = hold_out
         self.head: Head | None = None
         self.count = 0
-        self.buffer = Buffer(BLOCK)
+        self.buffer = Buffer[Rows](BLOCK)
         self.held: list[Rows] = []
         self.waiting: list[Rows] = []  # For a head, which a stream may name only at the fit.
-        for statistic in self.statistics.values():
-            statistic.check_size(first)
+        for (view, _), statistic in self.statistics.items():
+            statistic.check_size(first.view(view))
 
     @property
     def needs_logits(self) -> bool:
@@ -48,8 +53,7 @@ class Reference(Statistic):
         self.count += len(rows)
         if not self.statistics and not self.hold_out:
             return
-        like = self.example.any_column
-        for block in self.buffer.push(rows.to(like.device, like.dtype)):
+        for block in self.buffer.push(rows.to(self.example.device, self.example.dtype)):
             self._add(block)
 
     def merge(self, other: Self) -> None:
@@ -108,8 +112,9 @@ class Reference(Statistic):
     def _feed(self, rows: Rows) -> None:
         if len(rows):
             rows = rows.with_logits(self.head) if self.needs_logits else rows
-            for statistic in self.statistics.values():
-                statistic.update(rows)
+            own = rows.pixels() if rows.task.dense else rows
+            for (view, _), statistic in self.statistics.items():
+                statistic.update(own if view is None else rows.view(view))
 
     def _require_like_example(self, rows: Rows) -> None:
         found, first = (

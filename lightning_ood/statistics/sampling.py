@@ -36,7 +36,7 @@ def keyed(rows: Rows) -> Rows:
         return rows
     if "ids" in rows:
         return rows.replace(keys=scramble(rows.ids))
-    bits = rows.any_column.flatten(1).float().view(torch.int32)
+    bits = rows.first_column.flatten(1).float().view(torch.int32)
     multipliers = _multipliers(bits.shape[1], bits.device)
     sums = [
         (bits[tile] * multipliers).sum(1) for tile in tiles(len(bits), bits.shape[1], budget=2**17)
@@ -69,7 +69,7 @@ class FeatureBank(Statistic):
         return torch.index_select(self.store, 0, slots, out=allocate(self.store, len(slots)))
 
     def update(self, rows: Rows) -> None:
-        self._add(keyed(rows).columns["keys"], rows.features, len(rows))
+        self._add(keyed(rows).keys, rows.features, len(rows))
 
     def merge(self, other: Self) -> None:
         if other.seen:
@@ -105,7 +105,6 @@ class FeatureBank(Statistic):
 
 def split_smallest(rows: Rows, count: int) -> tuple[Rows, Rows]:
     """The `count` rows with the smallest distinct keys, in key order, and the rest."""
-    keys = rows.columns["keys"]
-    chosen = _smallest_distinct(keys, count)
-    others = torch.ones_like(keys, dtype=torch.bool).index_fill_(0, chosen, False)
+    chosen = _smallest_distinct(rows.keys, count)
+    others = torch.ones_like(rows.keys, dtype=torch.bool).index_fill_(0, chosen, False)
     return rows[chosen], rows[others]

@@ -1,0 +1,79 @@
+"""The engine's runtime under a Trainer, and what else is read from a Trainer in several places."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+
+from lightning_ood.engine.runtime import Runtime
+
+
+class TrainerRuntime(Runtime):
+    """Runs the model as the Trainer would in validation."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.model = trainer, trainer.lightning_module
+        self.plugin = trainer.precision_plugin
+        self.wants_pictures = bool(boards(trainer))
+
+    @property
+    def steps_call_the_model(self) -> bool:
+        return self.trainer.strategy.model is not self.model
+
+    @property
+    def model_device(self) -> torch.device:
+        return self.trainer.strategy.root_device
+
+    @property
+    def shows_progress(self) -> bool:
+        bar = self.trainer.progress_bar_callback
+        return getattr(bar, "is_enabled", False) and self.trainer.is_global_zero
+
+    def transfer(self, batch: Any, index: int = 0) -> Any:
+        datamodule, hook = datamodule_of(self.trainer), "on_before_batch_transfer"
+        owner = datamodule if overrides(datamodule, hook) else self.model
+        batch = getattr(owner, hook)(self.convert(batch), index)
+        return self.trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        state, stage = self.trainer.state, self.trainer.state.stage
+        if self.trainer.training:  # Transfer hooks may augment while this is true.
+            self.trainer.validating = True
+        try:
+            with super().undisturbed():
+                yield
+        finally:
+            state.stage = stage
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that each Lightning package has its own copy of."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+
+
+def overrides(owner: object, hook: str) -> bool:
+    """For objects of either Lightning package."""
+    defining = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
+    return defining is not None and defining.__name__ != "DataHooks"
+
+
+def boards(trainer: Trainer) -> list[Any]:
+    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+
+
+# Lightning sets these public attributes from outside the class, where a type checker does not look.
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def fast_dev_run(trainer: Trainer) -> int:
+    return int(trainer.fast_dev_run)  # type: ignore[attr-defined]

@@ -1,0 +1,158 @@
+"""Having a fit for the model's present weights, and never using one for others."""
+
+import json
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from lightning_ood import distributed
+from lightning_ood.checks import NotFittedError
+from lightning_ood.detectors.component import Component
+from lightning_ood.engine import files
+from lightning_ood.engine.data import Datasets
+from lightning_ood.engine.fitting import calibrate, fit, make_profile, provenance, reader_by_hand
+from lightning_ood.engine.options import Options
+from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.scoring import Fitted
+from lightning_ood.model.binding import require_same_weights, saved_layout
+from lightning_ood.model.layout import Layout
+from lightning_ood.model.weights import Fingerprint, differences
+from lightning_ood.suite import schema, storage
+from lightning_ood.suite.suite import DetectorSuite, as_tree, fit_of, from_tree
+
+
+class FitCache:
+    """Fits by their weights: in memory, then in files. Every rank must make the same calls.
+
+    Attributes:
+        suite: The fit that was last found or made.
+        task: As the start of training showed it.
+    """
+
+    def __init__(self, options: Options, given: DetectorSuite | storage.Path | None) -> None:
+        if given is not None and not isinstance(given, DetectorSuite):
+            given = DetectorSuite.load(given, options.own_classes)
+        self._options = options
+        self._given = self.suite = given and given.to(fit_of(given).device)
+        self.task: str | None = None
+        self._token = uuid.uuid4().hex  # Marks the fits that were made from this cache's data.
+
+    def forget(self) -> None:
+        """For a new training run, whose data may differ."""
+        self._given = self.suite = self.task = None
+        self._token = uuid.uuid4().hex
+
+    def state(self) -> dict[str, Any]:
+        return {"suite": self.suite and as_tree(self.suite), "token": self._token}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        own = self._options.own_classes
+        if self._given:
+            own += [*self._given.detectors.values(), fit_of(self._given).combiner]
+        if state["token"] != self._token:
+            self.forget()
+        self._token = state["token"]
+        self.suite = state["suite"] and from_tree(DetectorSuite, state["suite"], own)
+
+    def find(
+        self, engine: Engine, data: Datasets, folders: Iterable[str] = (), name: str = ""
+    ) -> Fitted | None:
+        """A fit for the present weights: in memory, or in a file of this name in these folders."""
+        model, weights = engine.runtime.model, engine.weights()
+        suite = self._remembered(model, weights) or self._saved(model, weights, folders, name)
+        if suite is None:
+            return None
+        fitted = self._adopt(engine, data, suite.to(engine.runtime.device))
+        self.suite = fitted.suite
+        return fitted
+
+    def make(self, engine: Engine, data: Datasets, trained: bool) -> Fitted:
+        """Fit and calibrate anew. `trained` says that this run has trained these weights."""
+        with distributed.together():
+            reference, held_out = data.reference(), data.calibration()
+        if reference is None:
+            raise NotFittedError(
+                "OODCallback has no fit for these weights, and no data to make one from. Pass "
+                "`reference_data=` (the training data) with `calibration_data=`; or the "
+                "`ckpt_path=` beside which training saved a fit with the same options; or "
+                "`suite=`, the path of such a fit."
+            )
+        reader = engine.probe_source(reference, self.task)
+        suite = fit(engine, reference, reader)
+        suite.provenance = provenance(reader, self._token, trained)
+        fitted = calibrate(engine, Fitted(suite, reader), held_out)
+        self.suite = fitted.suite
+        return fitted
+
+    def _remembered(self, model: nn.Module, weights: Fingerprint) -> DetectorSuite | None:
+        known = self.suite.provenance if self.suite else None
+        if known and not differences(known["weights"], weights):
+            return self.suite
+        if self._given is None:
+            return None
+        try:
+            require_same_weights(model, self._given)
+            if self.suite and not self._given.provenance:
+                require_same_weights(model, self.suite)  # As bound on its first use.
+        except ValueError:
+            if self._options.reference_data is None:
+                raise
+            return None
+        return self._given
+
+    def _saved(
+        self, model: nn.Module, weights: Fingerprint, folders: Iterable[str], name: str
+    ) -> DetectorSuite | None:
+        """Only rank 0 looks, as other nodes may not see its files."""
+        with distributed.together():
+            fits = () if distributed.rank() else files.saved_fits(folders, name)
+            serving = (path for path, header in fits if self._serves(header, model, weights))
+            tree = next(map(storage.read, serving), None)
+        tree = distributed.from_rank(tree)
+        return from_tree(DetectorSuite, tree, self._options.own_classes) if tree else None
+
+    def _serves(self, header: schema.SavedSuite, model: nn.Module, weights: Fingerprint) -> bool:
+        """Whether a saved fit is for these weights, and agrees with every option that was given."""
+        options, made = self._options, header["provenance"]
+        if made is None or differences(made["weights"], weights):
+            return False
+        return (
+            (options.reference_data is None or made["token"] == self._token)
+            and options.hints.allows(Layout(**made["layout"]), model)
+            and (options.detectors is None or _are(options.detectors, header["wanted"] or []))
+            and (options.combiner is None or _are([options.combiner], [header["rule"]]))
+        )
+
+    def _adopt(self, engine: Engine, data: Datasets, suite: DetectorSuite) -> Fitted:
+        """Apply the options to a suite that was fitted earlier."""
+        options = self._options
+        suite.alpha = options.alpha or suite.alpha
+        foreign = not suite.provenance or suite.provenance["token"] != self._token
+        if layout := saved_layout(suite):
+            reader = engine.reader(layout)
+        else:
+            reader = reader_by_hand(engine, suite, data.evaluated()[0])
+            suite.provenance = provenance(reader, self._token)
+        if suite.profile and options.feature_importance is not None:
+            suite.profile = make_profile(options, reader, suite.profile.reference)
+        held_out = None
+        if not suite.calibration or (foreign and options.calibration_data is not None):
+            with distributed.together():
+                held_out = data.calibration()
+        return calibrate(engine, Fitted(suite, reader), held_out)
+
+
+def _are(given: Iterable[Component], saved: list[schema.SavedComponent]) -> bool:
+    """Whether these were saved as those. An option that is newer than the file has its default."""
+
+    def as_in_a_header(component: Component) -> Any:
+        return json.loads(json.dumps(schema.save_component(component), default=lambda _: None))
+
+    given = list(given)
+    return len(given) == len(saved) and all(
+        as_in_a_header(ours)["kind"] == theirs["kind"]
+        and as_in_a_header(ours) == as_in_a_header(ours.from_state(theirs["state"]))
+        for ours, theirs in zip(given, saved, strict=True)
+    )

@@ -1,0 +1,113 @@
+"""Data as users give it, and the part that it plays."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_ood.model.batches import first_tensor
+from lightning_ood.private import own_loader
+
+ID, UNKNOWN = "id", "unknown"
+
+
+class Labels(Enum):
+    """What a dataset's labels mean to the model."""
+
+    ID = auto()
+    """They are its targets, and one that is not is an error."""
+    OTHER = auto()
+    """They may be, as in a further loader of the evaluation."""
+    FOREIGN = auto()
+    """Nothing, as in `ood_data`."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Batches, under the name by which results and errors call them."""
+
+    name: str
+    loader: Any
+    labels: Labels = Labels.ID
+    limit: float | None = None
+    """A number of batches a rank, or a fraction of them."""
+    stream_limit: int | None = None
+    """A number of batches, for data that may be endless."""
+    index: int = 0
+    """Its place among the loaders of an evaluation."""
+
+
+class Datasets(Protocol):
+    """Where a job's data comes from. Each is asked for only when needed, as it may be costly."""
+
+    def reference(self) -> Source | None: ...
+
+    def calibration(self) -> Source | None: ...
+
+    def evaluated(self) -> list[Source]: ...
+
+
+def as_loader(name: str, data: Any, like: DataLoader | None = None) -> Any:
+    """A dataset or an array is batched as `like` is. Anything else already holds batches."""
+    if isinstance(data, Iterator | str):
+        problem = "is text" if isinstance(data, str) else "can be read only once"
+        raise ValueError(f"{name!r} {problem}. Pass a loader, a dataset or a list.")
+    if not isinstance(data, Dataset | Tensor | np.ndarray) and not _is_map(data):
+        return own_loader(data)
+    dataset: Any = data
+    if like is None:
+        return DataLoader(dataset, 64)
+    return DataLoader(
+        dataset, like.batch_size, num_workers=like.num_workers, collate_fn=like.collate_fn
+    )
+
+
+def _is_map(data: Any) -> bool:
+    """A dataset by its methods alone, as Hugging Face's are."""
+    return hasattr(data, "__getitems__") or (
+        hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
+    )
+
+
+def first_batched(loaders: Any) -> DataLoader | None:
+    """The first of any nested loaders that makes its own batches."""
+    plain = (own_loader(each) for each in flattened(loaders).values())
+    return next((each for each in plain if isinstance(each, DataLoader) and each.batch_size), None)
+
+
+def flattened(loaders: Any, name: str = "") -> dict[str, Any]:
+    """Nested loaders by their keys or indices."""
+    if isinstance(loaders, Mapping):
+        parts = list(loaders.items())
+    elif isinstance(loaders, list | tuple) and first_tensor(loaders[:1]) is None:
+        parts = list(enumerate(loaders))
+    else:  # A list that holds tensors is a list of batches.
+        return {} if loaders is None else {name: loaders}
+    flat = (flattened(part, f"{name}/{key}" if name else str(key)) for key, part in parts)
+    return {name: loader for each in flat for name, loader in each.items()}
+
+
+def named_loaders(loaders: Any) -> dict[str, Any]:
+    """An evaluation's loaders in their own order. The first is `id`."""
+    names = flattened(loaders)
+    if ID in names and next(iter(names)) != ID:
+        raise ValueError(f"The loader named {ID!r} must come first, found {list(names)}.")
+    return {name if place else ID: loader for place, (name, loader) in enumerate(names.items())}
+
+
+def require_distinct(loaders: Collection[str], ood_data: Any, ood_label: float | None) -> None:
+    if not isinstance(ood_data, Mapping):
+        raise ValueError(
+            f"`ood_data` must map names to data, found {type(ood_data).__name__}. "
+            "Pass `{'name': loader}`."
+        )
+    names = [*loaders, *([] if ood_label is None else [UNKNOWN]), *map(str, ood_data)]
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"Each dataset needs its own name, found {names}. {ID!r} is the first evaluated "
+            f"loader and {UNKNOWN!r} the rows with `ood_label`; rename the key in `ood_data`."
+        )

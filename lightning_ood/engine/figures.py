@@ -1,0 +1,49 @@
+"""A report's figures, each with its tag. They are drawn only as they are asked for."""
+
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.engine.report import Report
+from lightning_ood.functional import risk_coverage_curve
+from lightning_ood.plots.scores import (
+    histograms_figure,
+    images_figure,
+    risk_coverage_figure,
+    roc_figure,
+)
+from lightning_ood.suite.suite import DetectorSuite, fit_of
+
+Figures = Iterator[tuple[str, Figure]]
+
+
+def evaluation_figures(report: Report) -> Figures:
+    if report.scores:
+        yield "scores", histograms_figure(report.scores, _thresholds(report.suite))
+    if report.rankings:
+        yield "roc", roc_figure(report.rankings)
+    if report.selective:
+        yield "id/risk_coverage", risk_coverage_figure(risk_coverage_curve(*report.selective))[0]
+    for name, result in report.credibility.items():
+        yield f"{name}/creds_curves", result.plot_curves()
+        yield f"{name}/creds_features", result.plot_features()
+    for name, found in report.datasets.items():
+        if worst := found.pictures:
+            captions = [f"{score:.2f}" for score in worst.scores]
+            tag = "most_ood" if worst.maps is None else "score_maps"
+            title = f"{name}: the highest combined scores"
+            yield f"{name}/{tag}", images_figure(worst.images, captions, title, worst.maps)
+
+
+def training_figures(suite: DetectorSuite) -> Figures:
+    if suite.profile:
+        yield "creds_heatmap", suite.profile.plot_heatmap()
+
+
+def _thresholds(suite: DetectorSuite) -> dict[str, float]:
+    """The score above which a row is flagged."""
+    if not fit_of(suite).can_flag_at(suite.alpha):
+        return {}
+    above = max(1, int(suite.alpha * (len(suite.calibration[COMBINED]) + 1)))
+    return {name: float(scores[-above]) for name, scores in suite.calibration.items()}

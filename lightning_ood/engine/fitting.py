@@ -1,0 +1,129 @@
+"""Fitting and calibrating a suite on the model's present weights."""
+
+import time
+import warnings
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from lightning_ood import distributed
+from lightning_ood.checks import require
+from lightning_ood.credibility import CredibilityProfile
+from lightning_ood.engine.blocks import Block, BlockConsumer
+from lightning_ood.engine.data import Source
+from lightning_ood.engine.options import Options
+from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.engine.scoring import Fitted, score_source
+from lightning_ood.model.reader import Reader
+from lightning_ood.model.weights import fingerprint
+from lightning_ood.statistics.marginals import Marginals
+from lightning_ood.statistics.reference import Reference
+from lightning_ood.suite.combine import DEFAULT_RULE, as_combiner
+from lightning_ood.suite.fitting import add_rows, choose, fit_reference
+from lightning_ood.suite.schema import Provenance
+from lightning_ood.suite.suite import DetectorSuite, fit_of, with_fit
+
+
+class _ReferencePass(BlockConsumer):
+    """Fills the detectors' statistics, and the moments for the credibility profile."""
+
+    def __init__(self, options: Options, reader: Reader) -> None:
+        super().__init__(options, reader)
+        self.reference: Reference | None = None
+        self.marginals = Marginals()
+
+    def _take(self, block: Block) -> None:
+        if block.targets is not None:
+            block.targets.require_usual(self.task.name)
+        if not len(rows := self.task.reference_rows(block.rows, block.targets)):
+            return
+        require(
+            rows.finite.all(),
+            "The model gave NaN or infinite values for some reference rows. Remove those rows; if "
+            "it is all of them, training diverged.",
+        )
+        head = self.reader.logit_head
+        self.reference = add_rows(self.reference, self.options.detectors, rows, head)
+        if "features" in rows:
+            classes = None
+            if self.task.softmax:
+                classes = rows.labels if "labels" in rows else rows.with_logits(head).predicted
+            self.marginals.add(rows.features, classes)
+
+
+def fit(engine: Engine, source: Source, reader: Reader) -> DetectorSuite:
+    """One pass over the reference data, whatever the number of detectors."""
+    options, device = engine.options, engine.runtime.device
+    consumer = _ReferencePass(options, reader)
+    engine.run(source, reader, consumer)
+    with distributed.together():
+        consumer.flush()
+    marginals = distributed.merged(consumer.marginals, device) or Marginals()
+    rule = as_combiner(options.combiner or DEFAULT_RULE)
+    suite = DetectorSuite(
+        options.detectors, alpha=options.alpha or 0.05, task=reader.task.name, combiner=rule
+    )
+    suite.profile = make_profile(options, reader, marginals.to("cpu"))
+    fitted = fit_reference(consumer.reference, options.detectors, rule, reader.logit_head)
+    return with_fit(suite, fitted.to(device))
+
+
+def provenance(reader: Reader, token: str = "", trained: bool = False) -> Provenance:
+    return {
+        "layout": asdict(reader.layout),
+        "weights": fingerprint(reader.model, castable=True),
+        "token": token,
+        "trained": trained,
+        "time": time.time(),
+    }
+
+
+def make_profile(
+    options: Options, reader: Reader, marginals: Marginals
+) -> CredibilityProfile | None:
+    if not len(marginals.classes):
+        return None
+    return CredibilityProfile(marginals, options.feature_importance, head=reader.feature_head())
+
+
+def calibrate(engine: Engine, fitted: Fitted, source: Source | None) -> Fitted:
+    """On the source's rows that are surely ID. With none, the suite stays as it is."""
+    if source is None:
+        return fitted
+    scored, fit = score_source(engine, fitted, source), fit_of(fitted.suite)
+    with distributed.together():
+        table = scored.known.table if len(scored.known) else None
+        if table is not None and table.targets is not None:
+            unusable = ~table.targets.judged if fit.tuned else table.targets.unknown
+            table = table[~unusable]
+        if table is None or not len(table):
+            warnings.warn(
+                "The calibration data has no ID rows, so nothing can be flagged.", stacklevel=2
+            )
+        elif not table.finite.all():
+            raise ValueError("The model gave NaN or infinite values for some calibration rows.")
+        else:
+            fit = fit.calibrated(table.scores, table.outputs)
+    return Fitted(with_fit(fitted.suite, fit), fitted.reader, (source, scored))
+
+
+def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
+    """For a suite that was fitted on features, and so knows nothing of the model."""
+    return engine.probe_source(source, suite.task if "logits" in fit_of(suite).example else None)
+
+
+def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
+    """Go through a fit on one batch, so that a mistake in the set-up shows now."""
+    reader = engine.probe(batch)
+    consumer, rows = _ReferencePass(engine.options, reader), engine.read(reader, batch)
+    consumer(rows, batch, torch.arange(len(rows)))
+    consumer.flush()
+    labelled = consumer.block_of(rows, batch).rows
+    choose(engine.options.detectors, labelled, reader.logit_head is not None)
+    make_profile(engine.options, reader, consumer.marginals)
+    for source in others:
+        if (other := engine.first_batch(source)) is not None:
+            with naming(source):
+                engine.read(reader, other)
+    return reader

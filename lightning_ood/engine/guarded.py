@@ -1,0 +1,201 @@
+"""A model that says, beside each output, whether to trust it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ood.detectors.catalogue import COMBINED, Detectors
+from lightning_ood.engine import fitting, report
+from lightning_ood.engine.data import ID, Labels, Source, as_loader, first_batched, require_distinct
+from lightning_ood.engine.options import Data, Options
+from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.runtime import Runtime
+from lightning_ood.engine.scoring import Fitted
+from lightning_ood.model.binding import layout_without_data, require_same_weights
+from lightning_ood.model.hints import Hints
+from lightning_ood.model.hooks import uncompiled
+from lightning_ood.model.layout import Layout, Pool
+from lightning_ood.model.reader import Reader
+from lightning_ood.model.weights import weights
+from lightning_ood.private import allow_in_exports, changes_to, is_compiled
+from lightning_ood.suite.fit import per_row
+from lightning_ood.suite.suite import DetectorSuite, fit_of
+
+
+class Guarded(NamedTuple):
+    output: Any
+    p_value: Tensor
+    is_ood: Tensor
+
+
+allow_in_exports(Guarded, "lightning_ood.Guarded")
+
+
+class GuardedModel(nn.Module):
+    """`guarded(x)` gives the model's output, each row's p-value, and whether it is OOD.
+
+    It puts the model in eval mode. Threads may share it, and `torch.export` takes it with a
+    dynamic batch size. A row whose features are not finite is flagged.
+
+    Args:
+        model: With the weights that the suite was fitted on, in any precision.
+        suite: A calibrated suite.
+        alpha: The share of ID rows to flag; by default the suite's.
+        head: For a suite fitted by hand without a head: the layer whose input it was fitted on.
+        layer: Or the layer whose output it was fitted on; `""` is the model itself.
+        pool: As the callback's, if that was a function, or for a suite fitted by hand.
+        adapt: What the callback's `forward=` did to the model's output, if the suite reads that.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        suite: DetectorSuite,
+        alpha: float | None = None,
+        *,
+        head: str | None = None,
+        layer: str | None = None,
+        pool: Pool | None = None,
+        adapt: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._runtime = Runtime(model)
+        self._options = Options(hints=Hints(None, head, layer, pool))
+        self.model = model = self._runtime.model
+        self.alpha = fit_of(suite).usable_alpha(suite.alpha if alpha is None else alpha)
+        require_same_weights(model, suite)
+        layout = layout_without_data(model, suite, self._options.hints)
+        if suite.provenance:
+            _require_servable(layout, adapt)
+        self._reader = Reader(model, layout, pool, adapt)
+        self._compiled = is_compiled(model)
+        self.suite = suite
+        self._follow_model()
+        self.eval()
+
+    @classmethod
+    def fit(
+        cls,
+        model: nn.Module,
+        reference_data: Data,
+        calibration_data: Data,
+        detectors: Detectors | None = None,
+        *,
+        adapt: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Guard any module, with no Trainer. Save the result with `guard.suite.save(path)`.
+
+        Under `torch.distributed` or Fabric every rank must call this. Each runs its share of the
+        data, and takes rank 0's buffers.
+
+        Args:
+            model: It may be wrapped by DDP or Fabric.
+            reference_data: What to fit on: a loader, a dataset, a tensor or a list of batches.
+            calibration_data: Held-out ID data, likewise.
+            detectors: Instances or names. By default, the set for the task.
+            adapt: What `forward=` does to the model's output, if the detectors read that.
+            options: As the callback's: `task`, `head`, `layer`, `pool`, `forward`, `get_labels`,
+                `ood_label`, `ignore_index`, `alpha`, `combiner`, `feature_importance`,
+                `mc_dropout` and `max_stream_rows`.
+        """
+        engine = Engine(Runtime(model), Options.of(detectors, **options))
+        like = first_batched([calibration_data, reference_data])
+        reference = Source("reference_data", as_loader("reference_data", reference_data, like))
+        held_out = Source("calibration_data", as_loader("calibration_data", calibration_data, like))
+        engine.runtime.share_buffers()
+        engine.weights()
+        with engine.runtime.undisturbed():
+            reader = engine.probe_source(reference)
+            _require_servable(reader.layout, adapt)
+            suite = fitting.fit(engine, reference, reader)
+            suite = fitting.calibrate(engine, Fitted(suite, reader), held_out).suite
+        suite.provenance = fitting.provenance(reader)
+        guard = cls(model, suite, pool=engine.options.hints.pool, adapt=adapt)
+        guard._options = engine.options
+        return guard
+
+    def evaluate(
+        self, data: Data, ood_data: Mapping[str, Data] | None = None, **options: Any
+    ) -> report.Report:
+        """Score ID test data and any OOD sets, as the callback does in `trainer.test`.
+
+        Under `torch.distributed` or Fabric every rank must call this, and all get the whole result.
+
+        Args:
+            data: ID data, reported as `id`.
+            ood_data: Known OOD data by name, labelled or not.
+            options: `forward`, `get_labels`, `ood_label`, `ignore_index` or `max_stream_rows`,
+                where they differ from those of `fit`, or the guard was made from a saved suite.
+        """
+        engine = Engine(self._runtime, replace(self._options, **options))
+        ood_data = {} if ood_data is None else ood_data
+        require_distinct([ID], ood_data, engine.options.ood_label)
+        like = first_batched([data, *ood_data.values()])
+        inside = Source(ID, as_loader("data", data, like))
+        outside = [
+            Source(str(name), as_loader(name, each, like), Labels.FOREIGN)
+            for name, each in ood_data.items()
+        ]
+        self._check_weights()
+        suite = self.suite.to(self._runtime.device)
+        suite.alpha = self.alpha
+        with self._runtime.undisturbed():
+            if suite.provenance:
+                # A `forward=` does itself what `adapt` stands in for.
+                reader = (
+                    engine.reader(self._reader.layout) if engine.options.forward else self._reader
+                )
+            else:
+                reader = fitting.reader_by_hand(engine, suite, inside)
+            return report.evaluate(engine, Fitted(suite, reader), [inside], outside)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Guarded:
+        exporting = torch.compiler.is_exporting()
+        if self.model.training:
+            raise ValueError(
+                "The model is in training mode, where its scores differ. Call `eval()`."
+            )
+        if not exporting:
+            self._check_weights()
+        args, kwargs = self._runtime.convert((args, kwargs))
+        eagerly = uncompiled if self._compiled and not exporting else nullcontext()
+        with eagerly, self._runtime.precision():
+            output, rows = self._reader.run(partial(self.model, *args, **kwargs), [args, kwargs])
+        fit = fit_of(self.suite)
+        p_value = fit.p_value(per_row(fit.score(fit.conform(rows)))[COMBINED])
+        return Guarded(output, p_value, p_value <= self.alpha)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._check_weights()
+        super()._apply(fn, recurse)
+        self._follow_model()
+        return self
+
+    def _follow_model(self) -> None:
+        """The suite takes the model's device, but keeps its own precision."""
+        self.suite = self.suite.to(self._runtime.device)
+        self._watched = [tensor for _, tensor in weights(self.model) if not tensor.is_inference()]
+        self._checked_at = self._changes()
+
+    def _check_weights(self) -> None:
+        if self._changes() != self._checked_at:
+            require_same_weights(self.model, self.suite)
+            self._checked_at = self._changes()
+
+    def _changes(self) -> int:
+        """Grows with every in-place change of the weights, such as `load_state_dict`."""
+        return sum(map(changes_to, self._watched))
+
+
+def _require_servable(layout: Layout, adapt: Callable[[Any], Any] | None) -> None:
+    if layout.output and layout.source is None and adapt is None:
+        raise ValueError(
+            "The suite reads an output that `forward=` made from the model's. Pass that step as "
+            "`adapt=lambda output: ...`."
+        )

@@ -1,0 +1,55 @@
+"""The options that `OODCallback` and `GuardedModel.fit` share, checked."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_ood.checks import require_count, require_fraction
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.catalogue import resolve
+from lightning_ood.detectors.component import Component
+from lightning_ood.model.hints import Hints
+from lightning_ood.suite.combine import Combiner, as_combiner
+
+Data = str | DataLoader | Dataset | Iterable
+
+
+@dataclass(frozen=True)
+class Options:
+    """`OODCallback` documents each of these. None leaves the choice to a saved fit."""
+
+    detectors: list[Detector] | None = None
+    combiner: Combiner | None = None
+    hints: Hints = field(default_factory=Hints)
+    forward: Callable[[Any, Any], Any] | None = None
+    get_labels: Callable[[Any], Any] | None = None
+    reference_data: Data | None = None
+    calibration_data: Data | None = None
+    ood_label: float | None = None
+    ignore_index: int = -100
+    alpha: float | None = None
+    feature_importance: Any = None
+    max_stream_rows: int = 100_000
+
+    def __post_init__(self) -> None:
+        if self.alpha is not None:
+            require_fraction(self.alpha, "alpha", closed=False)
+        require_count(self.max_stream_rows, "max_stream_rows")
+
+    @classmethod
+    def of(cls, detectors: Any = None, combiner: Any = None, **given: Any) -> "Options":
+        """From the arguments as users write them."""
+        hints = {each.name: given.pop(each.name) for each in fields(Hints) if each.name in given}
+        return cls(
+            None if detectors is None else resolve(detectors),
+            None if combiner is None else as_combiner(combiner),
+            Hints(**hints),
+            **given,
+        )
+
+    @property
+    def own_classes(self) -> list[Component]:
+        """What a file may need in order to load."""
+        return [*(self.detectors or ()), *([self.combiner] if self.combiner else ())]

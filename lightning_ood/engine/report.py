@@ -1,0 +1,183 @@
+"""From each dataset's results to its metrics."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_ood.credibility import CredibilityResult
+from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.engine.data import ID, UNKNOWN, Source
+from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.results import DatasetResults, Scored, same_rows
+from lightning_ood.engine.scoring import Fitted, score_source
+from lightning_ood.engine.tables import columns, summary
+from lightning_ood.functional import augrc, aurc, drift_p_value
+from lightning_ood.functional.binned import ScoreHistogram
+from lightning_ood.functional.ranking import Ranking, SortedScores
+from lightning_ood.suite.suite import fit_of
+
+
+class Report:
+    """The results of an evaluation, the same on every rank. Print it for a summary.
+
+    Attributes:
+        scores: `scores[dataset][detector]`: one a row, in dataset order.
+        p_values: `p_values[dataset]` of the combined score, likewise.
+    """
+
+    def __init__(
+        self, fitted: Fitted, results: Mapping[str, Scored], loaders: list[Source]
+    ) -> None:
+        self.suite, self._task = fitted.suite.to("cpu"), fitted.reader.task
+        self._outputs = fitted.reader.layout.outputs
+        names = [source.name for source in loaders]
+        self.datasets = _datasets(results, names)
+        self._tables = {name: found.table for name, found in self.datasets.items()}
+        self.scores = {name: table.scores for name, table in self._tables.items()}
+        self.p_values: dict[str, Tensor] = {}
+        self.rankings: dict[str, dict[str, Ranking]] = {}
+        self.credibility: dict[str, CredibilityResult] = {}
+        self.selective: tuple[Tensor, Tensor] | None = None
+        self._metrics: dict[str, dict[str, float]] = defaultdict(
+            dict, {n: {} for n in self.datasets}
+        )
+        calibrated_on = fitted.calibration and fitted.calibration[0].loader
+        self._rank()
+        for name, found in self.datasets.items():
+            self._flag(name, name == ID and calibrated_on is loaders[0].loader)
+            self._credit(name, found, labelled=name in names)
+            self._describe(name)
+        self._select()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """By the callback's log keys without their prefix, such as `svhn/combined/auroc`."""
+        return {
+            f"{name}/{key}": value
+            for name, each in self._metrics.items()
+            for key, value in each.items()
+        }
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Every row's results, as columns for `pandas.DataFrame`."""
+        return columns(self.scores, self.p_values, self.suite.alpha)
+
+    def __str__(self) -> str:
+        counts = {name: len(found) for name, found in self.datasets.items()}
+        return summary(self._metrics, counts, self.suite.alpha)
+
+    @property
+    def _labels_index_logits(self) -> bool:
+        """Labels such as 10, 20, 30 make good classes, but no logit can be said to predict them."""
+        profile = self.suite.profile
+        return not profile or bool(profile.classes[-1] < max(1, self._outputs))
+
+    def _rank(self) -> None:
+        if ID not in self.datasets:
+            return
+        inside = self.datasets[ID]
+        for name, found in self.datasets.items():
+            if inside.pixels:
+                self._rank_pixels(name, inside, found)
+            elif name != ID:
+                self.rankings[name] = {
+                    detector: SortedScores(self.scores[ID][detector], scores).ranking()
+                    for detector, scores in self.scores[name].items()
+                }
+        for name, rankings in self.rankings.items():
+            for detector, ranking in rankings.items():
+                self._metrics[name][f"{detector}/auroc"] = float(ranking.auroc())
+                self._metrics[name][f"{detector}/fpr95"] = float(ranking.fpr_at_tpr(0.95))
+
+    def _rank_pixels(self, name: str, inside: DatasetResults, found: DatasetResults) -> None:
+        """OOD pixels are those with `ood_label` or, in another dataset that has none, all."""
+        marked = bool(found.pixels[COMBINED].counts[1].any())
+        if name == ID and marked:
+            self.rankings[UNKNOWN] = {d: each.ranking() for d, each in found.pixels.items()}
+        elif name != ID:
+            self.rankings[name] = {}
+            for detector, (counts, span) in found.pixels.items():
+                own = ScoreHistogram(counts if marked else counts.flip(0), span)
+                both, span = inside.pixels[detector]
+                unmarked = ScoreHistogram(both * torch.tensor([[1], [0]]), span)
+                self.rankings[name][detector] = own.merged(unmarked).ranking()
+
+    def _flag(self, name: str, calibrated_on: bool) -> None:
+        scores, fit, alpha = self.scores[name], fit_of(self.suite), self.suite.alpha
+        if not fit.calibration:
+            return
+        self.p_values[name] = fit.p_value(scores[COMBINED])
+        if calibrated_on or same_rows(scores, fit.calibration):
+            return
+        if fit.can_flag_at(alpha):
+            self._metrics[name]["flagged"] = float((self.p_values[name] <= alpha).double().mean())
+        else:
+            warnings.warn(
+                f"{len(fit.calibration[COMBINED])} calibration rows are too few to flag any row "
+                f"at alpha {alpha}, so `flagged` is left out.",
+                stacklevel=2,
+            )
+        drift = drift_p_value(scores[COMBINED], fit.calibration[COMBINED])
+        self._metrics[name]["drift_p_value"] = float(drift)
+
+    def _credit(self, name: str, found: DatasetResults, labelled: bool) -> None:
+        profile, by_label = self.suite.profile, found.by_label
+        if profile is None:
+            return
+        if self._labels_index_logits:
+            predicted = found.by_prediction.among(profile.classes)
+            if (predicted.counts >= 2).any():
+                self.credibility[name] = profile.compare(predicted)
+                self._metrics[name]["creds"] = float(self.credibility[name].score.overall)
+        all_seen = len(by_label.among(profile.classes).classes) == len(by_label.classes)
+        if labelled and self._task.softmax and all_seen and (by_label.counts >= 2).any():
+            self._metrics[name]["creds_labelled"] = float(profile.compare(by_label).score.overall)
+
+    def _describe(self, name: str) -> None:
+        table = self._tables[name]
+        if count := int((~table.finite).sum()):
+            warnings.warn(
+                f"The model gave NaN or infinite values for {count} rows of {name!r}. They score "
+                "infinity, and so count as OOD.",
+                stacklevel=2,
+            )
+        means = {key: float(v[table.finite].double().mean()) for key, v in table.measures.items()}
+        self._metrics[name] |= self._task.summary(means)
+
+    def _select(self) -> None:
+        if ID not in self.datasets or (loss := self._tables[ID].loss) is None:
+            return
+        if not self._labels_index_logits:
+            warnings.warn(
+                f"The labels go beyond the model's {self._outputs} outputs, so `aurc` and "
+                "`creds` are left out. Map them to output indices with `get_labels=`.",
+                stacklevel=2,
+            )
+        elif (judged := loss.isfinite()).any():
+            self.selective = self.scores[ID][COMBINED][judged], loss[judged]
+            self._metrics[ID][f"{COMBINED}/aurc"] = float(aurc(*self.selective))
+            self._metrics[ID][f"{COMBINED}/augrc"] = float(augrc(*self.selective))
+
+
+def _datasets(results: Mapping[str, Scored], loaders: list[str]) -> dict[str, DatasetResults]:
+    """Those with rows: the loaders, all of their rows that have `ood_label`, then the rest."""
+    unknown = DatasetResults()
+    for place, name in enumerate(loaders):
+        unknown.append(results[name].unknown, place)
+    datasets = {name: results[name].known for name in loaders}
+    datasets.setdefault(UNKNOWN, unknown)
+    datasets |= {name: scored.known for name, scored in results.items() if name not in loaders}
+    for name, scored in results.items():
+        if not any(scored):
+            warnings.warn(f"{name!r} has no rows, so nothing is logged for it.", stacklevel=2)
+    return {name: found for name, found in datasets.items() if len(found)}
+
+
+def evaluate(engine: Engine, fitted: Fitted, loaders: list[Source], ood: list[Source]) -> Report:
+    """In passes of our own."""
+    results = {source.name: score_source(engine, fitted, source) for source in loaders + ood}
+    return Report(fitted, results, loaders)

@@ -1,0 +1,108 @@
+"""What is kept of an evaluated dataset."""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from lightning_ood.functional.binned import ScoreHistogram
+from lightning_ood.rows import ABSENT, Rows, Table
+from lightning_ood.statistics import Statistic
+from lightning_ood.statistics.marginals import Marginals
+from lightning_ood.tasks.targets import Targets
+
+_PICTURES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class RowResults(Table):
+    """A few numbers for each row.
+
+    Attributes:
+        finite: The model gave only finite values.
+        loss: NaN where the row has no target.
+        measures: What else the task reports.
+        outputs: The logits and labels, only where a temperature is to be fitted on them.
+    """
+
+    ids: Tensor
+    scores: dict[str, Tensor]
+    finite: Tensor
+    targets: Targets | None = None
+    loss: Tensor | None = None
+    measures: dict[str, Tensor] = field(default_factory=dict)
+    outputs: Rows = ABSENT
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures(Table):
+    """Thumbnails of inputs, with their combined scores and any maps of those."""
+
+    scores: Tensor
+    images: Tensor
+    maps: Tensor | None = None
+
+
+class DatasetResults(Statistic):
+    """Each row's results, moments for credibility, the most OOD pictures, and counts of pixels."""
+
+    def __init__(self) -> None:
+        self.parts: list[RowResults] = []
+        self.by_prediction, self.by_label = Marginals(), Marginals()
+        self.pictures: Pictures | None = None
+        self.pixels: dict[str, ScoreHistogram] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
+    def table(self) -> RowResults:
+        """In dataset order."""
+        table = RowResults.cat(self.parts)
+        return table[table.ids.argsort(stable=True)]
+
+    def update(self, rows: Rows) -> None:
+        """Add to the moments by predicted class. A task without classes has one."""
+        if "features" in rows and len(rows := rows[rows.finite]):
+            self.by_prediction.add(rows.features, rows.predicted if rows.task.softmax else None)
+
+    def add_pictures(self, pictures: Pictures) -> None:
+        pictures = Pictures.cat([self.pictures, pictures]) if self.pictures else pictures
+        self.pictures = pictures[pictures.scores.topk(min(_PICTURES, len(pictures))).indices]
+
+    def merge(self, other: Self) -> None:
+        self.parts += other.parts
+        self.by_prediction.merge(other.by_prediction)
+        self.by_label.merge(other.by_label)
+        if other.pictures:
+            self.add_pictures(other.pictures)
+        for name, theirs in other.pixels.items():
+            self.pixels[name] = theirs.merged(self.pixels[name]) if name in self.pixels else theirs
+
+    def append(self, other: Self, place: int) -> None:
+        """Merge the rows of the loader at `place`, to come after those of earlier loaders."""
+        shifted = copy(other)
+        shifted.parts = [part.replace(ids=part.ids + (place << 48)) for part in other.parts]
+        self.merge(shifted)
+
+
+class Scored(NamedTuple):
+    """A source's results, with the rows that have `ood_label` apart."""
+
+    known: DatasetResults
+    unknown: DatasetResults
+
+
+def same_rows(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    """Whether two sets of scores come from the same rows, in any order and up to rounding.
+
+    One detector's agreeing is enough, as another may be random. Independent samples differ by far
+    more than this share of their range.
+    """
+    pairs = [(first[name].sort().values, second[name].sort().values) for name in first]
+    if len(pairs[0][0]) != len(pairs[0][1]):
+        return False
+    close = ((a - b).abs().max() < 2e-4 * (a[-1] - a[0]).nan_to_num(0, 0) for a, b in pairs)
+    return all(a.equal(b) for a, b in pairs) or any(close)

@@ -1,0 +1,123 @@
+"""How batches reach a model: its device and its precision."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ood import distributed
+from lightning_ood.checks import working_device
+from lightning_ood.model.hooks import evaluating, uncompiled
+from lightning_ood.model.weights import weights
+from lightning_ood.private import fabric_precision
+
+
+class Runtime:
+    """All that the engine knows of where it runs. This one is for plain torch and for Fabric.
+
+    Attributes:
+        model: Without the wrappers of DDP and Fabric, whose forward passes wait for other ranks.
+        plugin: Fabric's or the Trainer's precision plugin, if there is one.
+    """
+
+    wants_pictures = False
+
+    def __init__(self, model: Any) -> None:
+        self.plugin = fabric_precision(model)
+        model = model if self.plugin is None else model.module
+        self.model: nn.Module = (
+            model.module if isinstance(model, DistributedDataParallel | nn.DataParallel) else model
+        )
+
+    @property
+    def steps_call_the_model(self) -> bool:
+        """Whether the model's hooks also fire for a whole step, as under the Trainer's DDP."""
+        return False
+
+    @property
+    def model_device(self) -> torch.device:
+        return next((tensor.device for _, tensor in weights(self.model)), torch.device("cpu"))
+
+    @property
+    def device(self) -> torch.device:
+        """Where statistics and scores are computed."""
+        return working_device(self.model_device)
+
+    @property
+    def shows_progress(self) -> bool:
+        return distributed.rank() == 0 and sys.stderr.isatty()
+
+    def transfer(self, batch: Any, index: int = 0) -> Any:
+        """The batch as the model takes it. `index` is its loader's place in the evaluation."""
+        device = self.model_device
+        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        dtype = next(floats, None)
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+        return self.convert(apply_to_collection(batch, Tensor, move, allow_frozen=True))
+
+    def convert(self, inputs: Any) -> Any:
+        return inputs if self.plugin is None else self.plugin.convert_input(inputs)
+
+    def precision(self) -> AbstractContextManager[object]:
+        """For a forward pass."""
+        return nullcontext() if self.plugin is None else self.plugin.forward_context()
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Evaluate, then restore the random state, each submodule's mode and the buffers."""
+        with (
+            _keeping_random_state(self.model_device),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            uncompiled,
+            evaluating(self.model),
+            self.keeping_buffers(),
+        ):
+            yield
+
+    @contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        try:
+            yield
+        finally:
+            self._set_buffers(before)
+
+    def share_buffers(self) -> None:
+        """Take rank 0's, which checkpoints hold. BatchNorm's differ between ranks in training."""
+        if distributed.world_size() > 1:
+            own = {name: buffer.cpu() for name, buffer in self.model.named_buffers()}
+            self._set_buffers(distributed.from_rank(own))
+
+    def _set_buffers(self, values: dict[str, Tensor]) -> None:
+        """Whether or not they differ, as asking would stall a GPU. Autograd does not notice."""
+        for name, buffer in self.model.named_buffers():
+            writable = buffer.layout == torch.strided and 0 not in buffer.stride()
+            if writable and name in values and values[name].shape == buffer.shape:
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.data.copy_(values[name])
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    on_accelerator = device.type != "cpu"
+    try:
+        with torch.random.fork_rng(
+            [device] if on_accelerator else [],
+            device_type=device.type if on_accelerator else "cuda",
+        ):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,155 @@
+"""Scoring a dataset, block by block."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from lightning_ood import distributed
+from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.engine.blocks import Block, BlockConsumer
+from lightning_ood.engine.data import Labels, Source
+from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.results import DatasetResults, Pictures, RowResults, Scored, same_rows
+from lightning_ood.functional.binned import ScoreHistogram
+from lightning_ood.model.batches import first_tensor
+from lightning_ood.model.reader import Reader
+from lightning_ood.rows import ABSENT, Rows
+from lightning_ood.suite.fit import Scores, per_row
+from lightning_ood.suite.suite import DetectorSuite, fit_of
+from lightning_ood.tasks.targets import Targets
+
+_THUMBNAIL = 64
+
+
+class Fitted(NamedTuple):
+    """A suite for the model's present weights, and how to read the model for it."""
+
+    suite: DetectorSuite
+    reader: Reader
+    calibration: tuple[Source, Scored] | None = None
+    """The data that it was calibrated on just now, and the results there."""
+
+
+class ScoringPass(BlockConsumer):
+    """Scores one source on this rank."""
+
+    def __init__(self, engine: Engine, fitted: Fitted, source: Source) -> None:
+        super().__init__(engine.options, fitted.reader)
+        self.fit, self.runtime, self.labels = fit_of(fitted.suite), engine.runtime, source.labels
+        self.known, self.unknown = DatasetResults(), DatasetResults()
+
+    def score(self, rows: Rows) -> Scores:
+        fit = self.fit
+        return fit.score(fit.conform(rows.replace(logits=None) if fit.head else rows))
+
+    def finish(self, may_repeat: bool = False) -> Scored:
+        """The results of all ranks.
+
+        Args:
+            may_repeat: The ranks may all have seen the same rows, which then count once.
+        """
+        with distributed.together():
+            self.flush()
+            for part in self.known.parts:  # Maps wait until now, as each batch is a block.
+                self._require_usual(part.targets)
+        if may_repeat and distributed.world_size() > 1:
+            seen = self.known or self.unknown
+            first, *others = distributed.gathered(seen.table.scores if seen else None)
+            if first and all(other and same_rows(first, other) for other in others):
+                return distributed.from_rank(Scored(self.known.to("cpu"), self.unknown.to("cpu")))
+        merged = (
+            distributed.merged(each, self.runtime.device) for each in (self.known, self.unknown)
+        )
+        return Scored(*((each or DatasetResults()).to("cpu") for each in merged))
+
+    def block_of(self, rows: Rows, batch: Any) -> Block:
+        block = Block(rows)
+        if self.labels is Labels.ID:
+            block = super().block_of(rows, batch)
+        elif self.labels is Labels.OTHER or not self.task.labelled:
+            # Such data need not have targets.
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                block = super().block_of(rows, batch)
+        inputs = first_tensor(batch) if self.runtime.wants_pictures else None
+        if (
+            inputs is None
+            or inputs.ndim != 4
+            or inputs.shape[:2] not in ((len(rows), 1), (len(rows), 3))
+        ):
+            return block
+        return block.replace(pictures=_thumbnails(inputs.detach()).to(rows.device))
+
+    def _take(self, block: Block) -> None:
+        scores = self.score(block.rows)
+        block = block.replace(rows=block.rows.with_logits(self.reader.logit_head))
+        if self.task.dense:
+            self._keep(self.known, block, scores)
+            return
+        self._require_usual(block.targets)
+        unknown = None if block.targets is None else block.targets.unknown
+        if self.labels is Labels.FOREIGN or unknown is None or not unknown.any():
+            self._keep(self.known, block, scores)
+            return
+        for results, chosen in ((self.known, ~unknown), (self.unknown, unknown)):
+            if chosen.any():
+                self._keep(results, block[chosen], {n: each[chosen] for n, each in scores.items()})
+
+    def _keep(self, results: DatasetResults, block: Block, scores: Scores) -> None:
+        rows, targets, each_row = block.rows, block.targets, per_row(scores)
+        aligned, maps = self.task.aligned(rows, targets), None
+        if self.task.dense:
+            scores = scores if aligned is rows else self.score(aligned)
+            _count_pixels(results, scores, targets)
+            maps = None if block.pictures is None else _thumbnails(scores[COMBINED][:, None])[:, 0]
+        results.parts.append(
+            RowResults(
+                rows.ids,
+                each_row,
+                rows.finite,
+                None if targets is None else targets.by_row(),
+                None if targets is None else self.task.loss(aligned, targets),
+                self.task.measures(rows, targets),
+                rows.replace(features=None, views={}) if self.fit.tuned else ABSENT,
+            )
+        )
+        results.update(rows)
+        if targets is not None and "labels" in rows and "features" in rows:
+            labelled = rows[rows.finite & targets.judged]
+            if len(labelled):
+                results.by_label.add(labelled.features, labelled.labels)
+        if block.pictures is not None:
+            results.add_pictures(Pictures(each_row[COMBINED], block.pictures, maps))
+
+    def _require_usual(self, targets: Targets | None) -> None:
+        if self.labels is Labels.ID and targets is not None:
+            targets.require_usual(self.task.name)
+
+
+def score_source(engine: Engine, fitted: Fitted, source: Source) -> Scored:
+    """In a pass of our own, unless calibration has just made one."""
+    calibrated_on, scored = fitted.calibration or (None, None)
+    same = calibrated_on is not None and calibrated_on.loader is source.loader
+    if same and scored and not fit_of(fitted.suite).tuned:
+        return scored
+    consumer = ScoringPass(engine, fitted, source)
+    engine.run(source, fitted.reader, consumer)
+    return consumer.finish()
+
+
+def _count_pixels(results: DatasetResults, maps: Scores, targets: Targets | None) -> None:
+    for name, scores in maps.items():
+        scores = scores.flatten()
+        histogram = results.pixels.get(name) or ScoreHistogram.empty(scores.device)
+        if targets is None:
+            results.pixels[name] = histogram.added(scores, torch.zeros_like(scores).bool())
+        else:
+            unknown, counted = targets.unknown.flatten(), ~targets.ignored.flatten()
+            results.pixels[name] = histogram.added(scores, unknown, counted)
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    images = images if images.is_floating_point() else images.float()
+    return interpolate(images, (_THUMBNAIL, _THUMBNAIL), mode="nearest-exact").half()

@@ -1,0 +1,179 @@
+"""Fitted detectors, scoring rows together and judging them against the calibration rows."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_ood.checks import NotFittedError, require_choice, require_fraction
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.detectors.logits import Tempered
+from lightning_ood.functional.calibration import fit_temperature, p_value_among
+from lightning_ood.functional.numerics import exact, sort, tiles
+from lightning_ood.rows import Head, Rows
+from lightning_ood.statistics.base import moved
+from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
+
+Scores = dict[str, Tensor]
+
+
+class Fit(NamedTuple):
+    """All that scoring needs. It never changes, so threads can share it."""
+
+    detectors: dict[str, Detector]
+    head: Head | None
+    example: Rows
+    """No rows, but the reference's columns, widths, precision and device."""
+    combiner: Combiner
+    calibration: Scores
+    """Sorted, by the score's name. It is empty until `calibrated`."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.example.device
+
+    @property
+    def tuned(self) -> list[Tempered]:
+        """The detectors whose temperature calibration is to fit."""
+        return [d for d in self.detectors.values() if isinstance(d, Tempered) and d.fit_temperature]
+
+    def to(self, device: torch.device | str) -> "Fit":
+        return self._replace(
+            detectors={name: detector.to(device) for name, detector in self.detectors.items()},
+            head=self.head and self.head.to(device),
+            example=self.example.to(device),
+            combiner=self.combiner.to(device),
+            calibration=moved(self.calibration, device),
+        )
+
+    def only(self, name: str) -> "Fit":
+        """With just the detectors that this score needs."""
+        if (detector := self.detectors.get(name)) is None:
+            return self
+        alone = MeanOfScores.of_raw_scores([detector], self.device)
+        return self._replace(detectors={name: detector}, combiner=alone)
+
+    def conform(self, rows: Rows) -> Rows:
+        """Refuse rows that lack what the detectors were fitted with, and drop what they weren't."""
+        example, spare = self.example, {"logits"} if self.head else set()
+        if "logits" in rows and not any("features" in d.needs for d in self.detectors.values()):
+            spare.add("features")
+        for name, column in example.columns.items():
+            if name not in rows.columns and name not in spare:
+                raise ValueError(f"The suite was fitted with `{name}=`, so it needs them here too.")
+            shape = rows.columns.get(name, column).shape[1 : column.ndim]
+            if shape != column.shape[1:]:
+                raise ValueError(
+                    f"`{name}` has rows of width {list(shape)}, but the suite was fitted on width "
+                    f"{list(column.shape[1:])}. Pass the same layer of the same model."
+                )
+        columns = {name: getattr(rows, name) for name in example.columns if name in example}
+        views = {name: rows.views[name] for name in example.views}
+        return Rows(example.task, **columns, views=views, labels=rows.labels)
+
+    @exact()
+    def score(self, rows: Rows, *, checked: bool = False) -> Scores:
+        """Float32 scores by name, on the rows' device.
+
+        A non-finite row scores infinity. Rows that were `checked` to be finite skip that pass.
+        """
+        scores = detect(self.detectors.values(), rows, self.head, self.example, checked)
+        return moved(scores | self.combiner(scores), rows.device)
+
+    @exact()
+    def calibrated(self, scores: Mapping[str, Tensor], rows: Rows) -> "Fit":
+        """On one score a row. `rows` has their logits and labels, if there is a temperature."""
+        fit, table = self, moved(dict(scores), self.device)
+        if self.tuned:
+            fit, table = self._tempered(table, rows.to(self.device).with_logits(self.head))
+        return fit._replace(calibration={name: sort(each) for name, each in table.items()})
+
+    def _tempered(self, scores: Scores, rows: Rows) -> tuple["Fit", Scores]:
+        """Fit temperatures on half of the calibration rows. Returns the other half's scores."""
+        if "labels" not in rows or not rows.task.softmax or len(rows) < 8:
+            raise ValueError(
+                f"{self.tuned[0].name!r} has `fit_temperature=True`, which needs a classifier and "
+                "8 or more calibration rows with `labels`."
+            )
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+        tuning, kept = order.to(self.device).chunk(2)
+        fit = self.to(self.device)
+        for detector in fit.tuned:
+            detector.temperature = fit_temperature(rows.logits[tuning], rows.labels[tuning])
+            scores[detector.name] = detector.score(rows).float()
+        # A new temperature changes a score's scale.
+        held_out = {name: scores[name][tuning] for name in fit.combiner.names}
+        combiner = fit_combiner(fit.combiner, fit.detectors.values(), held_out, self.device)
+        scores = {name: scores[name][kept] for name in fit.detectors}
+        return fit._replace(combiner=combiner), scores | combiner(scores)
+
+    def calibration_of(self, name: str) -> Tensor:
+        require_choice(name, "detector", self.calibration or [*self.detectors, COMBINED])
+        if not self.calibration:
+            raise NotFittedError(
+                "The suite is not calibrated. Call `calibrate` on held-out ID rows first, or give "
+                "the callback validation or `calibration_data`."
+            )
+        return self.calibration[name]
+
+    def p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
+        calibration = self.calibration_of(name)
+        return p_value_among(scores.to(calibration), calibration).to(scores.device)
+
+    def can_flag_at(self, alpha: float) -> bool:
+        return alpha >= 1 / (len(self.calibration.get(COMBINED, ())) + 1)
+
+    def usable_alpha(self, alpha: float) -> float:
+        """`alpha`, unless it is too small for any row to be flagged."""
+        require_fraction(alpha, "alpha", closed=False)
+        count = len(self.calibration_of(COMBINED))
+        if not self.can_flag_at(alpha):
+            raise ValueError(
+                f"`alpha` is {alpha}, but with {count} calibration rows no p-value is below "
+                f"{1 / (count + 1):.3g}. Calibrate on {1 / alpha:.0f} rows, or raise `alpha`."
+            )
+        return alpha
+
+
+def detect(
+    detectors: Collection[Detector], rows: Rows, head: Head | None, like: Rows, checked: bool
+) -> Scores:
+    """Each detector's scores, made a tile at a time on the device and in the precision `like`."""
+
+    def tiled(detectors: list[Detector], rows: Rows) -> Scores:
+        width = sum(column.shape[1:].numel() for column in like.columns.values())
+        parts = [
+            _detect(detectors, rows[tile].to(like.device, like.dtype), head, checked)
+            for tile in (tiles(rows.first_column.shape[0], width, 2**21) if detectors else ())
+        ]
+        return {d.name: torch.cat([part[d.name] for part in parts]) for d in detectors}
+
+    if not rows.task.dense:
+        return tiled(list(detectors), rows.outputs())
+    maps = tiled([each for each in detectors if each.view is None], rows.pixels())
+    shape = rows.logits.shape[0], *rows.logits.shape[2:]
+    scores = tiled([each for each in detectors if each.view is not None], rows.outputs())
+    return {name: each.view(shape) for name, each in maps.items()} | scores
+
+
+def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: bool) -> Scores:
+    finite = checked or rows.finite
+    if any(set(detector.needs) - {"features", "labels"} for detector in detectors):
+        rows = rows.with_logits(head)
+    table = [detector.score(rows.view(detector.view)).float() for detector in detectors]
+    for detector, scores in zip(detectors, table, strict=True):
+        if scores.shape != rows.first_column.shape[:1]:
+            raise ValueError(
+                f"{detector.name!r} must give one score a row, but gave shape "
+                f"{list(scores.shape)} for {len(rows)} rows."
+            )
+    stacked = torch.stack(table)
+    stacked = stacked.where(~stacked.isnan() & finite, torch.inf)
+    return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
+
+
+def per_row(scores: Mapping[str, Tensor]) -> Scores:
+    """Scores as they are, and maps of scores as their mean."""
+    return {name: s.flatten(1).mean(1) if s.ndim > 1 else s for name, s in scores.items()}

@@ -1,0 +1,118 @@
+"""From reference rows to fitted detectors."""
+
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from lightning_ood import distributed
+from lightning_ood.detectors import Detector, MutualInformation
+from lightning_ood.detectors.catalogue import require_needs, resolve
+from lightning_ood.functional.numerics import exact
+from lightning_ood.rows import Head, Rows
+from lightning_ood.statistics.reference import Reference
+from lightning_ood.suite.combine import Combiner, fit_combiner
+from lightning_ood.suite.fit import Fit, detect
+
+
+def choose(wanted: list[Detector] | None, rows: Rows, has_head: bool) -> list[Detector]:
+    """The wanted detectors if such rows can serve them, or else the task's default set."""
+    available = set(rows.columns)
+    if has_head and rows.task.has_logits:
+        available |= {"head", "logits"}
+    if "logits" in available and rows.task.softmax:
+        available.add("softmax")
+    if wanted is None:
+        defaults = rows.task.default_detectors(available)
+        usable = [each for each in (*defaults, MutualInformation()) if not each.lacks(available)]
+        wanted = resolve(usable or defaults)
+    require_needs(wanted, available)
+    return wanted
+
+
+@exact()
+def add_rows(
+    reference: Reference | None, wanted: list[Detector] | None, rows: Rows, head: Head | None
+) -> Reference:
+    """Add to the reference, or start one. The head may still be given later, at the fit."""
+    if head is not None:
+        _require_matching(head, rows)
+    if reference is None:
+        # The default set depends on the head, so until that is known, prepare for either.
+        detectors = choose(wanted, rows, has_head="features" in rows)
+        if wanted is None and head is None:
+            detectors += choose(None, rows, has_head=False)
+        statistics = [(d.view, each) for d in detectors for each in d.statistics().values()]
+        reference = Reference(statistics, rows, hold_out=len(detectors) > 1)
+    reference.update(rows, head)
+    return reference
+
+
+def _require_matching(head: Head, rows: Rows) -> None:
+    if "features" not in rows or rows.features.shape[1] != head.weight.shape[1]:
+        found = rows.features.shape[1] if "features" in rows else "none"
+        raise ValueError(
+            f"`head` takes {head.weight.shape[1]} features, but `features` has {found}. "
+            "Pass the features that enter the head, or leave the head out."
+        )
+
+
+@exact()
+def fit_reference(
+    reference: Reference | None, wanted: list[Detector] | None, rule: Combiner, head: Head | None
+) -> Fit:
+    """Fit on the rows of all ranks, each of which must call this."""
+    device = reference.example.device if reference else head.weight.device if head else "cpu"
+    reference = distributed.merged(reference, torch.device(device))
+    if reference is None:
+        raise ValueError("There are no rows to fit on. Pass `features`, or `update` first.")
+    with distributed.together():
+        return _fit(reference, wanted, rule, head or reference.head)
+
+
+def _fit(
+    reference: Reference, wanted: list[Detector] | None, rule: Combiner, head: Head | None
+) -> Fit:
+    example = reference.example
+    if head is not None:
+        _require_matching(head, example)
+        head = head.to(example.device, example.dtype)
+        if "logits" in example:  # The model's real logits outrank a head that does not give them.
+            factor = head.factor_to(example.features, example.logits)
+            head = None if factor is None else head.scaled(factor)
+    detectors = choose(wanted, example, head is not None)
+    held_out, scores = reference.finish(head), dict[str, Tensor]()
+    if held_out is not None and len(held_out) >= 4:
+        held_out = held_out.with_logits(head)
+        for detector in detectors:  # One at a time, as each may hold a large bank.
+            trial = _fitted(detector, reference, head)
+            if trial.suits(held_out.view(trial.view)):
+                scores |= detect([trial], held_out, head, example, checked=True)
+    reference.release()
+    held_out_scores = {name: each.flatten() for name, each in scores.items()}
+    return Fit(
+        detectors={detector.name: _fitted(detector, reference, head) for detector in detectors},
+        head=head,
+        example=_without_rows(example.with_logits(head).outputs()),
+        combiner=fit_combiner(rule, detectors, held_out_scores, example.device),
+        calibration={},
+    )
+
+
+def _without_rows(rows: Rows) -> Rows:
+    """Nor any positions, as maps of logits may come in every size."""
+    empty = rows[:0].clone()
+    return empty.replace(logits=empty.pixels().logits) if rows.task.dense else empty
+
+
+def _fitted(detector: Detector, reference: Reference, head: Head | None) -> Detector:
+    arguments: dict[str, object] = {
+        name: reference.statistics[detector.view, wish.key]
+        for name, wish in detector.statistics().items()
+    }
+    detector = copy(detector)
+    detector.fit(**arguments, **({"head": head} if "head" in detector.needs else {}))
+    for name, value in vars(detector).items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            setattr(detector, name, value.to(reference.example.dtype))
+    return detector

@@ -1,0 +1,77 @@
+"""The suite's arguments as checked rows."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lightning_ood.checks import Array, as_finite, as_labels, as_matrix
+from lightning_ood.functional.entropy import as_variances, two_sided
+from lightning_ood.functional.numerics import tiles
+from lightning_ood.rows import Rows
+from lightning_ood.tasks import Task
+
+
+def as_rows(
+    task: Task,
+    features: Array | None = None,
+    labels: Array | None = None,
+    logits: Array | None = None,
+    variances: Array | None = None,
+    members: Array | None = None,
+    views: Mapping[str, Array] | None = None,
+) -> Rows:
+    columns: dict[str, Any] = {}
+    if features is not None:
+        columns["features"] = as_matrix(features, "features")
+    if logits is not None:
+        rank = 4 if task.dense else 2
+        columns["logits"] = _as_outputs(as_finite(logits, "logits"), "logits", rank, task.softmax)
+    if variances is not None:
+        columns["variances"] = _as_outputs(as_variances(variances, "variances"), "variances", 2)
+    if members is not None:
+        stacked = _as_outputs(as_finite(members, "members"), "members", 3, task.softmax)
+        columns["members"] = stacked.transpose(0, 1)
+        if task.has_logits:
+            columns.setdefault("logits", columns["members"].mean(1))
+    if views:
+        columns["views"] = {name: as_matrix(x, f"views[{name!r}]") for name, x in views.items()}
+    if not columns:
+        raise ValueError("No rows were given. Pass `features`, or `logits=`.")
+    rows = Rows(task, **columns)
+    lengths = {name: len(column) for name, column in rows.columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The arguments must have the same number of rows, found {lengths}.")
+    if labels is not None and task.labelled:
+        rows = Rows(task, **columns, labels=as_labels(labels, "labels", len(rows)))
+    return rows.to(rows.device, rows.dtype)
+
+
+def pieces(arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """A few rows at a time, so that a cast or a memory map never copies all of a large input."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    axes = {name: int(name == "members") for name in given}
+    if not all(isinstance(v, Tensor | np.ndarray) and v.ndim > axes[n] for n, v in given.items()):
+        return [given]
+    counts = {value.shape[axes[name]] for name, value in given.items()}
+    if len(counts) != 1 or not (count := counts.pop()):  # `as_rows` says what is wrong.
+        return [given]
+    width = sum(math.prod(value.shape) for value in given.values()) // count
+    return [
+        {name: value[:, tile] if axes[name] else value[tile] for name, value in given.items()}
+        for tile in tiles(count, width)
+    ]
+
+
+def _as_outputs(values: Tensor, name: str, rank: int, softmax: bool = False) -> Tensor:
+    """With a dimension for the classes or outputs, which a single output may leave out."""
+    if rank == 4 and values.ndim >= 3:
+        return two_sided(values, 1)
+    if values.ndim == rank - 1:
+        values = values[..., None]
+    if values.ndim != rank:
+        layout = {2: "rows, outputs", 3: "members, rows, outputs", 4: "rows, classes, ..."}[rank]
+        raise ValueError(f"`{name}` must have shape [{layout}], found {list(values.shape)}.")
+    return two_sided(values) if softmax else values

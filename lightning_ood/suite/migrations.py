@@ -1,0 +1,48 @@
+"""From each released format version to the next. `tests/saved` holds files of all of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+Tree = dict[str, Any]
+"""Where only a file's header was read, its tensors are None."""
+
+
+def _from_1(tree: Tree) -> Tree:
+    """Version 1 had no views, and one way to combine, with a weight of 0 for what did not count."""
+
+    def components(entries: list[Tree]) -> list[Tree]:
+        return [{"kind": entry["kind"], "state": entry["attributes"]} for entry in entries]
+
+    fit = tree["fit"]
+    mean, names = fit["combination"], [each["attributes"]["name"] for each in fit["detectors"]]
+    if mean["weights"] is not None:
+        counted = mean["weights"][:, 0] > 0
+        mean = {field: column[counted] for field, column in mean.items()}
+        names = [name for name, counts in zip(names, counted, strict=True) if counts]
+    return {
+        "alpha": tree["alpha"],
+        "task": tree["task"],
+        "wanted": tree["wanted"] and components(tree["wanted"]),
+        "rule": {"kind": "mean", "state": {}},
+        "fit": {
+            "detectors": components(fit["detectors"]),
+            "head": fit["head"],
+            "example": fit["example"],
+            "views": {},
+            "combiner": {"kind": "mean", "state": mean | {"names": names}},
+            "calibration": tree["calibration"],
+        },
+        "profile": tree["profile"],
+        "provenance": tree["provenance"] or None,
+    }
+
+
+_STEPS: list[Callable[[Tree], Tree]] = [_from_1]
+
+VERSION = len(_STEPS) + 1
+
+
+def upgraded(tree: Tree, version: int) -> Tree:
+    for step in _STEPS[version - 1 :]:
+        tree = step(tree)
+    return tree

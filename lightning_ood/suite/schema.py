@@ -1,0 +1,111 @@
+"""What a suite's file holds, in the present format version.
+
+A change to these types, or to a built-in detector's or combiner's attributes, needs a new version
+in `migrations.py`.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict, TypeVar
+
+from torch import Tensor
+
+from lightning_ood.detectors import CATALOGUE, Detector
+from lightning_ood.detectors.component import Component
+from lightning_ood.rows import Head, Rows
+from lightning_ood.suite.combine import COMBINERS, Combiner
+from lightning_ood.suite.fit import Fit
+from lightning_ood.tasks import Task
+
+C = TypeVar("C", bound=Component)
+
+OwnClasses = Iterable[Component | type[Component] | str]
+"""The user's own detectors and combiners, as classes or instances. Names are passed over."""
+
+
+class SavedComponent(TypedDict):
+    kind: str
+    """A built-in one's name, or `class Name` for a user's. It is only ever looked up."""
+    state: dict[str, Any]
+
+
+class SavedFit(TypedDict):
+    detectors: list[SavedComponent]
+    head: dict[str, Tensor] | None
+    example: dict[str, Tensor]
+    views: dict[str, Tensor]
+    combiner: SavedComponent
+    calibration: list[tuple[str, Tensor]]
+
+
+class Provenance(TypedDict):
+    """What a fit was made from, where it was made from a model."""
+
+    layout: dict[str, Any]
+    """The fields of `model.layout.Layout`."""
+    weights: dict[str, str]
+    token: str
+    """Shared by the fits that one callback made from the same data."""
+    trained: bool
+    """It was made by the run that trained these weights."""
+    time: float
+
+
+class SavedSuite(TypedDict):
+    alpha: float
+    task: str
+    wanted: list[SavedComponent] | None
+    """The detectors as the user gave them, before any fit. None stands for the default."""
+    rule: SavedComponent
+    """The combiner, likewise."""
+    fit: SavedFit
+    profile: dict[str, Any] | None
+    provenance: Provenance | None
+
+
+def _kind(kind: type[Component]) -> str:
+    built_in = kind in CATALOGUE.values() or kind in COMBINERS.values()
+    return kind.default_name() if built_in else f"class {kind.__name__}"
+
+
+def save_component(component: Component) -> SavedComponent:
+    return {"kind": _kind(type(component)), "state": component.state()}
+
+
+def _load(saved: SavedComponent, built_in: Mapping[str, type[C]], own: OwnClasses) -> C:
+    classes = [type(each) if isinstance(each, Component) else each for each in own]
+    kinds: dict[str, Any] = {_kind(each): each for each in classes if isinstance(each, type)}
+    if (kind := (kinds | dict(built_in)).get(saved["kind"])) is None:
+        raise ValueError(
+            f"The file holds {saved['state'].get('name', 'a combiner')!r} ({saved['kind']}), which "
+            "is not built in, and a file never imports code. Pass its class in `detectors=[...]`."
+        )
+    return kind.from_state(saved["state"])
+
+
+def load_detectors(saved: list[SavedComponent], own: OwnClasses) -> list[Detector]:
+    return [_load(each, CATALOGUE, own) for each in saved]
+
+
+def load_combiner(saved: SavedComponent, own: OwnClasses) -> Combiner:
+    return _load(saved, COMBINERS, own)
+
+
+def save_fit(fit: Fit) -> SavedFit:
+    return {
+        "detectors": [save_component(each) for each in fit.detectors.values()],
+        "head": fit.head._asdict() if fit.head else None,
+        "example": fit.example.replace(views={}).columns,
+        "views": fit.example.views,
+        "combiner": save_component(fit.combiner),
+        "calibration": list(fit.calibration.items()),
+    }
+
+
+def load_fit(saved: SavedFit, task: Task, own: OwnClasses) -> Fit:
+    return Fit(
+        detectors={each.name: each for each in load_detectors(saved["detectors"], own)},
+        head=Head(**saved["head"]) if saved["head"] else None,
+        example=Rows(task, **saved["example"], views=saved["views"]),
+        combiner=load_combiner(saved["combiner"], own),
+        calibration=dict(saved["calibration"]),
+    )

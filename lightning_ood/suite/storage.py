@@ -1,0 +1,127 @@
+"""The file format: a safetensors file, whose metadata holds a JSON tree around the tensors.
+
+The metadata has `format`, `version`, `checksum` and `tree`. In the tree, `{"$tensor": key}` stands
+for a tensor. Nothing in a file names code to import or run.
+"""
+
+import hashlib
+import json
+import os
+import pathlib
+import posixpath
+import uuid
+from collections.abc import Mapping
+from typing import IO, Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lightning_ood.suite.migrations import VERSION, upgraded
+
+FORMAT = "lightning_ood"
+
+Path = str | os.PathLike[str]
+
+
+def write(path: Path, tree: Mapping[str, Any]) -> None:
+    """Write to a local or remote path. A reader finds the earlier file or the new one, whole."""
+    tensors: dict[int, Tensor] = {}
+
+    def encode(value: object) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, Tensor):
+            raise ValueError(
+                f"A {type(value).__name__} cannot be saved. A detector's attributes must be "
+                "tensors, numbers, text, or lists of these."
+            )
+        tensors.setdefault(id(value), value)
+        return {"$tensor": str(list(tensors).index(id(value)))}
+
+    text = json.dumps(tree, default=encode)
+    # Copies, since safetensors refuses tensors that share memory.
+    copies = {
+        str(key): tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, tensor in enumerate(tensors.values())
+    }
+    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(text, copies)}
+    _replace(path, safetensors.torch.save(copies, metadata | {"tree": text}))
+
+
+def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return digest.hexdigest()
+
+
+def copy(source: Path, target: Path) -> None:
+    files, inner = url_to_fs(os.fspath(source))
+    _replace(target, files.cat_file(inner))
+
+
+def _replace(path: Path, content: bytes) -> None:
+    # Lightning's file layer is fsspec too. Its transactions pass through the system's temporary
+    # folder, from which a move to another disk is not atomic.
+    files, target = url_to_fs(os.fspath(path))
+    files.makedirs(posixpath.dirname(target), exist_ok=True)
+    if not isinstance(files, LocalFileSystem):
+        with files.transaction, files.open(target, "wb") as file:
+            file.write(content)
+        return
+    draft = pathlib.Path(f"{target}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path, *, tensors: bool = True) -> Any:
+    """The tree in the present version. Without `tensors` only the header is read, unchecked."""
+    files, source = url_to_fs(os.fspath(path))
+    with files.open(source, "rb") as file:
+        try:
+            metadata = _metadata(file)
+            if metadata.get("format") != FORMAT:
+                raise ValueError("it was not written by this library")
+            if (version := int(metadata["version"])) > VERSION:
+                raise ValueError(
+                    f"it has format version {version}, newer than the {VERSION} that "
+                    "this release reads. Upgrade lightning_ood"
+                )
+            file.seek(0)
+            stored = safetensors.torch.load(file.read()) if tensors else None
+            checked = stored is not None and version > 1  # Version 1 had no checksum.
+            if checked and metadata["checksum"] != _checksum(metadata["tree"], stored or {}):
+                raise ValueError("it is damaged, as its checksum does not match")
+
+            def decode(node: dict[str, Any]) -> Any:
+                if node.keys() != {"$tensor"}:
+                    return node
+                return None if stored is None else stored[node["$tensor"]]
+
+            return upgraded(json.loads(metadata["tree"], object_hook=decode), version)
+        except (SafetensorError, KeyError) as error:
+            raise ValueError(
+                f"Cannot load {path}: it is truncated or damaged ({error})."
+            ) from error
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path} as a detector suite: {error}.") from error
+
+
+def _metadata(file: IO[bytes]) -> dict[str, str]:
+    size = int.from_bytes(file.read(8), "little")
+    header = file.read(size) if size < 10**8 else b""
+    if len(header) != size or not header.startswith(b"{"):
+        raise ValueError("it is truncated, or not a safetensors file")
+    return json.loads(header).get("__metadata__") or {}

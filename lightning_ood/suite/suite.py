@@ -1,0 +1,262 @@
+"""Any number of detectors, fitted in one pass and calibrated together."""
+
+from copy import copy, deepcopy
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_ood import distributed
+from lightning_ood.checks import Array, NotFittedError, require_fraction
+from lightning_ood.credibility import CredibilityProfile
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.catalogue import COMBINED, Detectors, resolve
+from lightning_ood.functional.calibration import drift_p_value
+from lightning_ood.functional.numerics import exact
+from lightning_ood.rows import Head, Rows
+from lightning_ood.statistics.reference import Reference
+from lightning_ood.suite import schema, storage
+from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
+from lightning_ood.suite.fit import Fit, per_row
+from lightning_ood.suite.fitting import add_rows, choose, fit_reference
+from lightning_ood.suite.inputs import as_rows, pieces
+from lightning_ood.tasks import task_named
+
+
+class DetectorSuite:
+    """Fit on training features, calibrate on held-out ones, then score and flag new rows.
+
+    Every method that takes `features` also takes what else its detectors read: `logits=` where
+    there is no head, a regressor's `variances=`, and an ensemble's `members=` (members first).
+
+    Args:
+        detectors: Instances or names. By default, the set that measured best for the task and for
+            whether there are labels and a head.
+        alpha: The share of ID rows that `is_ood` may flag.
+        task: How to read logits and labels.
+        combiner: The rule that joins the detectors' scores, or its name.
+
+    Attributes:
+        profile: The credibility profile, where the suite was fitted on a model.
+        provenance: Which weights and layers it was fitted on, likewise.
+
+    Examples:
+        >>> rows = torch.randn(1000, 8, generator=torch.Generator().manual_seed(0))
+        >>> suite = DetectorSuite().fit(rows[:800]).calibrate(rows[800:])
+        >>> suite.is_ood(rows[:1] + 10)
+        tensor([True])
+    """
+
+    def __init__(
+        self,
+        detectors: Detectors | None = None,
+        *,
+        alpha: float = 0.05,
+        task: str = "multiclass",
+        combiner: Combiner | str = DEFAULT_RULE,
+    ) -> None:
+        require_fraction(alpha, "alpha", closed=False)
+        self.alpha = alpha
+        self.task = task_named(task).name
+        self.profile: CredibilityProfile | None = None
+        self.provenance: schema.Provenance | None = None
+        self._wanted = None if detectors is None else resolve(detectors)
+        self._rule = as_combiner(combiner)
+        self._fit: Fit | None = None
+        self._reference: Reference | None = None
+
+    def __repr__(self) -> str:
+        names = list(self._fit.detectors) if self._fit else [d.name for d in self._wanted or []]
+        state = "calibrated" if self.calibration else "fitted" if self._fit else "not fitted"
+        return f"DetectorSuite({names or ''}, alpha={self.alpha}, {state})"
+
+    @property
+    def detectors(self) -> dict[str, Detector]:
+        """The fitted detectors, by name."""
+        return fit_of(self).detectors
+
+    @property
+    def calibration(self) -> dict[str, Tensor]:
+        """The sorted scores of the calibration rows, by detector."""
+        return self._fit.calibration if self._fit else {}
+
+    def update(
+        self,
+        features: Array | None = None,
+        labels: Array | None = None,
+        *,
+        head: Any = None,
+        **outputs: Any,
+    ) -> None:
+        """Add a batch of reference rows for the next `fit`. Memory does not grow with them."""
+        rows = self._reference_rows(features, labels, **outputs)
+        self._reference = add_rows(self._reference, self._wanted, rows, self._as_head(head))
+
+    @exact()
+    def merge(self, other: "DetectorSuite") -> None:
+        """Add the rows that another suite with the same detectors has had through `update`."""
+        if other._reference is None:
+            raise ValueError("`other` has no rows to merge. Merge after `update`, before `fit`.")
+        if self._reference is None:
+            self._reference = deepcopy(other._reference)
+        else:
+            self._reference.merge(other._reference)
+
+    def fit(
+        self,
+        features: Array | None = None,
+        labels: Array | None = None,
+        *,
+        head: Any = None,
+        across_ranks: bool = False,
+        **outputs: Any,
+    ) -> Self:
+        """Fit on these rows and any from `update`. It replaces an earlier fit and its calibration.
+
+        Args:
+            features: `[rows, width]`, as they enter the model's head.
+            labels: Their classes, which may have gaps.
+            head: The final `nn.Linear`, or its `(weight, bias)`.
+            across_ranks: Fit on the rows of every `torch.distributed` rank. All must call this.
+            outputs: `logits=`, `variances=` or `members=`.
+        """
+        reference = self._reference
+        head = self._as_head(head) or (reference.head if reference else None)
+        if any(given is not None for given in (features, *outputs.values())):
+            rows = self._reference_rows(features, labels, **outputs)
+            choose(self._wanted, rows, head is not None)
+            reference = add_rows(reference, self._wanted, rows, head)
+        with distributed.alone(not across_ranks):
+            self._fit = fit_reference(reference, self._wanted, self._rule, head)
+        self._reference = self.profile = self.provenance = None
+        return self
+
+    def calibrate(
+        self, features: Array | None = None, labels: Array | None = None, **outputs: Any
+    ) -> Self:
+        """Set p-values from ID rows that neither the model nor the suite was fitted on.
+
+        `labels` are only for detectors with `fit_temperature=True`.
+        """
+        fit = fit_of(self)
+        rows = fit.conform(as_rows(fit.example.task, features, labels, **outputs))
+        self._fit = fit.calibrated(per_row(fit.score(rows, checked=True)), rows)
+        return self
+
+    def score(self, features: Array | None = None, **outputs: Any) -> dict[str, Tensor]:
+        """One score a row from each detector, and `combined`. Higher is more OOD.
+
+        For segmentation each score is a map, and the other methods judge its mean.
+        """
+        return _score(fit_of(self), features, outputs)
+
+    def p_value(
+        self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
+    ) -> Tensor:
+        """The conformal p-value of each row. An ID row's is at most `a` with probability `a`."""
+        fit = fit_of(self)
+        return fit.p_value(_one_score(fit, detector, features, outputs), detector)
+
+    def p_value_of(self, scores: Tensor, detector: str = COMBINED) -> Tensor:
+        """The p-values of what `score` gave, which saves scoring twice."""
+        return fit_of(self).p_value(scores, detector)
+
+    def is_ood(
+        self,
+        features: Array | None = None,
+        alpha: float | None = None,
+        detector: str = COMBINED,
+        **outputs: Any,
+    ) -> Tensor:
+        """Which rows have a p-value of at most `alpha`, by default the suite's."""
+        alpha = fit_of(self).usable_alpha(self.alpha if alpha is None else alpha)
+        return self.p_value(features, detector, **outputs) <= alpha
+
+    def drift_p_value(
+        self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
+    ) -> Tensor:
+        """One p-value for the claim that this set is distributed as the calibration rows are."""
+        fit = fit_of(self)
+        scores = _one_score(fit, detector, features, outputs)
+        return drift_p_value(scores, fit.calibration_of(detector))
+
+    def to(self, device: torch.device | str) -> Self:
+        """A suite on `device`. Like `Tensor.to`, it leaves this one where it is."""
+        return with_fit(self, fit_of(self).to(device))
+
+    def save(self, path: storage.Path) -> None:
+        """Write one safetensors file, atomically, to a local path or any that fsspec knows."""
+        storage.write(path, as_tree(self))
+
+    @classmethod
+    def load(cls, path: storage.Path, detectors: schema.OwnClasses = ()) -> Self:
+        """Read a saved suite onto the CPU. A file never runs or imports code.
+
+        Args:
+            path: What `save` or the callback wrote.
+            detectors: The classes of any detectors or combiner of your own in it, or instances.
+        """
+        return from_tree(cls, storage.read(path), detectors)
+
+    def _as_head(self, head: Any) -> Head | None:
+        return None if head is None else Head.of(head, task_named(self.task).softmax)
+
+    def _reference_rows(self, *data: Any, **outputs: Any) -> Rows:
+        task = task_named(self.task)
+        return task.reference_rows(as_rows(task, *data, **outputs), None)
+
+
+def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[str, Tensor]:
+    first, *rest = (
+        fit.score(fit.conform(as_rows(fit.example.task, **piece)), checked=True)
+        for piece in pieces({"features": features, **outputs})
+    )
+    if not rest:
+        return first
+    return {name: torch.cat([part[name] for part in (first, *rest)]) for name in first}
+
+
+def _one_score(fit: Fit, name: str, features: Array | None, outputs: dict[str, Any]) -> Tensor:
+    fit.calibration_of(name)
+    return per_row(_score(fit.only(name), features, outputs))[name]
+
+
+# What the rest of the package needs of a suite, and users do not.
+
+S = TypeVar("S", bound=DetectorSuite)
+
+
+def fit_of(suite: DetectorSuite) -> Fit:
+    if suite._fit is None:
+        raise NotFittedError("The suite is not fitted. Call `fit` on training features first.")
+    return suite._fit
+
+
+def with_fit(suite: S, fit: Fit) -> S:
+    suite = copy(suite)
+    suite._fit = fit
+    return suite
+
+
+def as_tree(suite: DetectorSuite) -> schema.SavedSuite:
+    wanted = suite._wanted
+    return {
+        "alpha": suite.alpha,
+        "task": suite.task,
+        "wanted": [schema.save_component(each) for each in wanted] if wanted else None,
+        "rule": schema.save_component(suite._rule),
+        "fit": schema.save_fit(fit_of(suite)),
+        "profile": suite.profile.state() if suite.profile else None,
+        "provenance": suite.provenance,
+    }
+
+
+def from_tree(kind: type[S], tree: schema.SavedSuite, own: schema.OwnClasses) -> S:
+    own = list(own)
+    wanted = schema.load_detectors(tree["wanted"], own) if tree["wanted"] else None
+    rule = schema.load_combiner(tree["rule"], own)
+    suite = kind(wanted, alpha=tree["alpha"], task=tree["task"], combiner=rule)
+    suite._fit = schema.load_fit(tree["fit"], task_named(suite.task), own)
+    suite.profile = CredibilityProfile.from_state(tree["profile"]) if tree["profile"] else None
+    suite.provenance = tree["provenance"]
+    return suite
