@@ -1,9 +1,9 @@
 """Build the further scenarios of the quality benchmark: features of real models on real data.
 
     apt-get install dataset-fashion-mnist wordnet-base
-    python tests/benchmarks/scenarios.py --data ../shared/data --out FOLDER
+    python -m tests.benchmarks.quality.feature_scenarios --data DATA_FOLDER --out FOLDER
 
-Each file has the layout that `quality.py` reads. Near OOD is always classes held out of the same
+Each file has the layout that `features.py` reads. Near OOD is always classes held out of the same
 data set. Needs timm and transformers, and about half an hour on two cores.
 """
 

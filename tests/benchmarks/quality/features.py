@@ -1,9 +1,10 @@
 """AUROC and FPR95 of every detector on real features, beside pytorch-ood's.
 
-    python -m tests.benchmarks.quality ../shared/data/features [FOLDER ...]
+    python -m tests.benchmarks.quality.features FOLDER [FOLDER ...]
 
-A scenario's figure is the mean of its near-OOD figure and its mean far-OOD figure. `scenarios.py`
-builds further folders. Without pytorch-ood installed, only this library is measured.
+A scenario's figure is the mean of its near-OOD figure and its mean far-OOD figure.
+`feature_scenarios.py` builds further folders. Without pytorch-ood installed, only this library is
+measured.
 """
 
 import argparse

@@ -1,0 +1,1 @@
+"""Detection quality, on whole networks and on their features."""
