@@ -1,7 +1,8 @@
-"""MNIST and Fashion-MNIST, from `.npz` files in a folder or else through torchvision."""
+"""MNIST and Fashion-MNIST, from `.npz` files in a folder or through torchvision, and a network."""
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import TensorDataset
 
 
@@ -28,3 +29,11 @@ def fashion_mnist(folder):
         return _download("FashionMNIST", train=False)
     arrays = np.load(folder / "fashion_mnist_sample.npz")
     return _dataset(arrays["images"], arrays["labels"])
+
+
+def small_network():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
+    )

@@ -33,6 +33,7 @@ def loader(*tensors, batch_size=32, **options):
 
 
 TRAIN, VAL, TEST, FAR = blobs(203, 2), blobs(101, 3), blobs(77, 4), far(53)
+HEAD = CENTRES / 4, torch.zeros(3)
 
 
 class Steps:

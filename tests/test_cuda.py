@@ -10,7 +10,7 @@ from lightning_utilities import apply_to_collection
 
 from lightning_ood import CredibilityProfile, DetectorSuite, GuardedModel, OODCallback
 from lightning_ood.detectors import CATALOGUE
-from tests.metric_cases import CASES, ROWS, assert_result
+from tests.metrics.cases import CASES, ROWS, assert_result
 from tests.support import (
     CENTRES,
     CHECKED,

@@ -52,3 +52,10 @@ def test_creds_paper_is_reproduced(data):
     for name in ("mnist", "cifar10"):
         ours, paper = numbers(output, f"{name} +VUS")
         assert ours == pytest.approx(paper, abs=0.2)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_without_a_trainer(data, devices):
+    output = run("without_trainer", "--data", data, "--devices", devices)
+    assert numbers(output, "combined")[0] > 0.95
+    assert 0.04 <= numbers(output, "flagged at alpha 0.05")[0] <= 0.06

@@ -8,8 +8,8 @@ import torch
 
 from lightning_ood import DetectorSuite
 from lightning_ood.detectors import KNN
+from tests.detectors.samples import NearestMean
 from tests.support import FAR, TRAIN, VAL, python
-from tests.test_detectors import NearestMean
 
 
 @pytest.fixture
@@ -55,6 +55,19 @@ def test_files_that_are_not_ours_are_named(suite):
     for damaged, message in cases:
         Path("bad").write_bytes(damaged)
         with pytest.raises(ValueError, match=message):
+            DetectorSuite.load("bad")
+
+
+def test_damage_anywhere_is_noticed(suite):
+    suite.save("good")
+    content = Path("good").read_bytes()
+    header = 8 + int.from_bytes(content[:8], "little")
+    changed = [content.replace(b'alpha\\": 0.1', b'alpha\\": 0.2')]
+    for start in (header, (header + len(content)) // 2, len(content) - 1):
+        changed.append(content[:start] + bytes([content[start] ^ 1]) + content[start + 1 :])
+    for damaged in changed:
+        Path("bad").write_bytes(damaged)
+        with pytest.raises(ValueError, match="checksum"):
             DetectorSuite.load("bad")
 
 

@@ -9,6 +9,7 @@ from scipy import stats
 
 from lightning_ood import DetectorSuite
 from lightning_ood.detectors import Detector
+from lightning_ood.suite import Combiner
 
 # As many rows as are held out, four times over, so the held-out ones are like all of them.
 REFERENCE = torch.randn(4096, 3, generator=torch.Generator().manual_seed(0))
@@ -29,7 +30,7 @@ def columns(*options):
 
 
 def mean_rule(detectors, standard_scores, reference=REFERENCE):
-    suite = DetectorSuite(detectors).fit(reference)
+    suite = DetectorSuite(detectors, combiner="mean").fit(reference)
     return suite.score(np.array(standard_scores) * SPREAD + MEDIAN)["combined"].tolist()
 
 
@@ -56,3 +57,22 @@ def test_tail_only_adds_what_lies_beyond_99_percent_to_the_mean():
 def test_one_detector_or_few_rows_give_the_mean_of_raw_scores(detectors, rows):
     found = DetectorSuite(detectors).fit(REFERENCE[:rows]).score(REFERENCE[:9])["combined"]
     torch.testing.assert_close(found, REFERENCE[:9, : len(detectors)].mean(1))
+
+
+class Greatest(Combiner):
+    def fit(self, detectors, scores):
+        self.scales = scores.std(1, keepdim=True)
+
+    def join(self, scores):
+        return {"combined": (scores / self.scales).amax(0)}
+
+
+def test_a_rule_of_your_own_is_fitted_and_saved():
+    suite = DetectorSuite(columns({}, {}, {}), combiner=Greatest()).fit(REFERENCE)
+    expected = (REFERENCE[:9] / REFERENCE.std(0)).amax(1)
+    torch.testing.assert_close(suite.score(REFERENCE[:9])["combined"], expected, rtol=0.1, atol=0)
+    suite.save("own")
+    with pytest.raises(ValueError, match="class Greatest"):
+        DetectorSuite.load("own", [Column])
+    loaded = DetectorSuite.load("own", [Column, Greatest])
+    torch.testing.assert_close(loaded.score(REFERENCE), suite.score(REFERENCE))

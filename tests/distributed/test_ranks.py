@@ -1,4 +1,4 @@
-"""Real processes over gloo. `ranks_worker.py` holds the scenarios."""
+"""Real processes over gloo. `scenarios.py` holds the scenarios."""
 
 from functools import cache
 from pathlib import Path
@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 
-from tests.metric_cases import CASES, ROWS, assert_result
+from tests.distributed.scenarios import EXACT
+from tests.metrics.cases import CASES, ROWS, assert_result
 from tests.support import TEST, VAL, Model, assert_scores_match, finished, free_port, python
 
 # One worker takes them all, since they share each launch.
@@ -28,9 +29,7 @@ def launched(devices, nodes=1):
                     f"--node-rank={node}",
                     f"--nproc-per-node={devices}",
                     "-m",
-                    "tests.ranks_worker",
-                    devices,
-                    nodes,
+                    "tests.distributed.scenarios",
                     cwd=folder,
                 )
                 for node in range(nodes)
@@ -46,47 +45,63 @@ def ranks(request):
     return launched(*request.param)
 
 
-def others(ranks, name):
-    return [found[name] for _, found in ranks]
+def found_in(ranks, name):
+    """What each rank found in one scenario. Its failure fails only the tests that ask for it."""
+    found = [results[name] for results in ranks]
+    for error in (each for each in found if isinstance(each, Exception)):
+        raise error
+    return found
 
 
-def test_every_rank_has_the_scores_and_metrics_of_one_process(ranks):
-    ((alone, _),) = launched(1)
-    assert len(alone["five_rows"]["scores"]["id"]["combined"]) == 5
-    for exact, _ in ranks:
-        for name, expected in alone.items():
-            torch.testing.assert_close(
-                exact[name],
-                expected,
-                rtol=1e-3,
-                atol=1e-3,
-                msg=lambda text, name=name: f"{name}: {text}",
-            )
+def alone(name):
+    return found_in(launched(1), name)[0]
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_every_rank_has_the_scores_and_metrics_of_one_process(ranks, name):
+    for found in found_in(ranks, name):
+        torch.testing.assert_close(found, alone(name), rtol=1e-3, atol=1e-3)
+
+
+def test_five_rows_give_five_scores():
+    assert len(alone("five_rows")["scores"]["id"]["combined"]) == 5
+
+
+@pytest.mark.parametrize("name", ["plain_ddp", "fabric"])
+def test_a_guard_without_a_trainer_has_the_callbacks_p_values(ranks, name):
+    for found in found_in(ranks, name):
+        torch.testing.assert_close(found["p_values"], alone("uneven")["p_values"])
+        torch.testing.assert_close(found["served"], found["p_values"]["far"])
+
+
+def test_fabrics_precision_applies_as_the_trainers_does(ranks):
+    for found in found_in(ranks, "fabric_mixed"):
+        expected = alone("mixed")["scores"]["id"]["knn"]
+        torch.testing.assert_close(found["scores"]["id"]["knn"], expected, rtol=0, atol=1e-4)
 
 
 def test_mixed_precision_and_batch_limits(ranks):
-    expected = launched(1)[0][0]["uneven"]["scores"]["id"]["knn"]
-    for mixed, limited in zip(others(ranks, "mixed"), others(ranks, "limited"), strict=True):
+    expected = alone("uneven")["scores"]["id"]["knn"]
+    for mixed, limited in zip(found_in(ranks, "mixed"), found_in(ranks, "limited"), strict=True):
         torch.testing.assert_close(mixed["scores"]["id"]["knn"], expected, rtol=0, atol=0.02)
         torch.testing.assert_close(limited["scores"]["id"]["knn"], expected[: 8 * len(ranks)])
 
 
 def test_a_single_device_trainer_ignores_an_open_process_group(ranks):
-    expected = launched(1)[0][0]["uneven"]["scores"]["id"]
-    torch.testing.assert_close(others(ranks, "one_device")[0], expected)
+    expected = alone("uneven")["scores"]["id"]
+    torch.testing.assert_close(found_in(ranks, "one_device")[0], expected)
 
 
 def test_each_rank_does_its_share(ranks):
-    (alone,) = others(launched(1), "share")
-    assert max(others(ranks, "share")) < alone / len(ranks) + 10
+    assert max(found_in(ranks, "share")) < alone("share") / len(ranks) + 10
 
 
 def test_training_is_unchanged_and_both_fits_use_the_saved_buffers(ranks):
     last, best = Model(), Model()
-    last.load_state_dict(others(ranks, "training")[0]["weights"])
-    best.load_state_dict(others(ranks, "training")[0]["best_weights"])
+    last.load_state_dict(found_in(ranks, "training")[0]["weights"])
+    best.load_state_dict(found_in(ranks, "training")[0]["best_weights"])
     assert not last.net[0].weight.equal(best.net[0].weight)
-    for found in others(ranks, "training"):
+    for found in found_in(ranks, "training"):
         torch.testing.assert_close(found["weights"], found["plain"], rtol=0, atol=0)
         assert_scores_match(found["last"], last, VAL[0])
         assert_scores_match(found["best"], best, TEST[0])
@@ -94,15 +109,15 @@ def test_training_is_unchanged_and_both_fits_use_the_saved_buffers(ranks):
 
 @pytest.mark.parametrize("name", ["failure_in_a_pass", "failure_in_the_loop"])
 def test_an_error_on_one_rank_reaches_all(ranks, name):
-    assert all("only here" in message for message in others(ranks, name))
+    assert all("only here" in message for message in found_in(ranks, name))
 
 
 def test_every_metric_with_an_empty_rank(ranks):
-    for found in others(ranks, "metrics"):
+    for found in found_in(ranks, "metrics"):
         for name, case in CASES.items():
             for result in found[name]:
                 assert_result(result, case)
-    assert others(ranks, "persistent") == [ROWS] * len(ranks)
+    assert found_in(ranks, "persistent") == [ROWS] * len(ranks)
 
 
 SPAWN = """

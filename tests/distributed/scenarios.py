@@ -1,23 +1,25 @@
-"""What `test_distributed.py` runs on each rank. Each scenario returns what it found."""
+"""What `test_ranks.py` runs on each rank. Each scenario returns what it found."""
 
 import logging
-import sys
+import os
+import traceback
 import warnings
 
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 
-from lightning_ood import OODAUROC, DetectorSuite, OODCallback
+from lightning_ood import OODAUROC, DetectorSuite, GuardedModel, OODCallback
 from lightning_ood.detectors import KNN, MSP
 from tests import support
-from tests.metric_cases import CASES, IS_OOD, ROWS, SCORES
+from tests.detectors.samples import NearestMean
+from tests.metrics.cases import CASES, IS_OOD, ROWS, SCORES
 from tests.support import CHECKED, FAR, TEST, TRAIN, VAL, Model, loader
-from tests.test_detectors import NearestMean
 
-DEVICES, NODES = map(int, sys.argv[1:3])
-WORLD = DEVICES * NODES
+WORLD, DEVICES = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+NODES = WORLD // DEVICES
 TRAINING, VALIDATION = loader(*TRAIN), loader(*VAL)
 
 
@@ -144,6 +146,36 @@ def suite_alone():
     return suite.fit(across_ranks=True).score(FAR)
 
 
+def guarded(model, train, val, test):
+    guard = GuardedModel.fit(model, train, val)
+    report = guard.evaluate(test, {"far": FAR, "one": FAR[:1]})
+    served = guard(FAR).p_value
+    return {"scores": report.scores, "p_values": report.p_values, "served": served}
+
+
+def plain_ddp():
+    """Each rank's BatchNorm has drifted from rank 0's, as training leaves it."""
+    model = torch.nn.parallel.DistributedDataParallel(Model().net)
+    model.module[1].running_mean += dist.get_rank()
+    loaders = [TRAINING, VALIDATION, loader(*TEST)]
+    return guarded(
+        model,
+        *(
+            DataLoader(each.dataset, 32, sampler=DistributedSampler(each.dataset))
+            for each in loaders
+        ),
+    )
+
+
+def fabric(precision="32-true"):
+    runner = Fabric(
+        accelerator="cpu", strategy="ddp", devices=DEVICES, num_nodes=NODES, precision=precision
+    )
+    runner.launch()
+    loaders = runner.setup_dataloaders(loader(*TRAIN, shuffle=True), VALIDATION, loader(*TEST))
+    return guarded(runner.setup(Model().net), *loaders)
+
+
 EXACT = {
     "uneven": lambda: evaluate(loader(*TEST)),
     "five_rows": lambda: evaluate(loader(*first(5))),
@@ -168,8 +200,11 @@ EXACT = {
         },
     ),
     "suite_alone": suite_alone,
+    "plain_ddp": plain_ddp,
+    "fabric": fabric,
 }
 OTHERS = {
+    "fabric_mixed": lambda: fabric("bf16-mixed"),
     "mixed": lambda: evaluate(loader(*TEST), precision="bf16-mixed"),
     "limited": lambda: evaluate(loader(*TEST, batch_size=4), limit_test_batches=2),
     "share": share_of_the_work,
@@ -184,9 +219,12 @@ OTHERS = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    results = {name: scenario() for name, scenario in EXACT.items()}
-    torch.save(
-        (results, {name: scenario() for name, scenario in OTHERS.items()}), f"{dist.get_rank()}.pt"
-    )
+    results = {}
+    for name, scenario in (EXACT | OTHERS).items():
+        try:
+            results[name] = scenario()
+        except Exception:  # Errors reach every rank, so the next scenario starts in step.
+            results[name] = RuntimeError(traceback.format_exc())
+    torch.save(results, f"{dist.get_rank()}.pt")
     dist.barrier()
     dist.destroy_process_group()

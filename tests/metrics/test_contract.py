@@ -12,7 +12,7 @@ from torchmetrics import MetricCollection
 
 import lightning_ood as ood
 from lightning_ood import functional as F
-from tests.metric_cases import CASES, COV, IS_OOD, MEAN, ROWS, SCORES, X, assert_result
+from tests.metrics.cases import CASES, COV, IS_OOD, MEAN, ROWS, SCORES, X, assert_result
 from tests.support import loader, trainer
 
 matplotlib.use("Agg")

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from sklearn.metrics import roc_auc_score
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from lightning_ood import GuardedModel, OODCallback
+from tests.networks import Wrapper, assert_close
+from tests.support import loader, trainer
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_segmentation(stride):
+    def images(count, anomalies):
+        x, y = torch.randn(count, 3, 8, 8), torch.randint(4, (count, 8, 8))
+        y[:, 0] = 255
+        x[:anomalies, :, 4:], y[:anomalies, 4:] = 0.1 * x[:anomalies, :, 4:], 9
+        return x, y
+
+    model = Wrapper(lambda m, x: {"out": m.conv(x)}, conv=nn.Conv2d(3, 4, 1, stride))
+    (x, y), flat, board = images(20, 7), 0.3 * torch.randn(5, 3, 8, 8), TensorBoardLogger("board")
+    data = {"reference_data": loader(*images(40, 40)), "calibration_data": loader(*images(30, 5))}
+    ood = OODCallback(ood_label=9, ood_data={"flat": flat}, **data)
+    (logged,) = trainer(ood, logger=board).test(model, loader(x, y, batch_size=6))
+    scores = -nn.functional.interpolate(model(x)["out"], 8, mode="bilinear").amax(1).detach()
+    expected = roc_auc_score(y[y != 255] == 9, scores[y != 255])
+    assert logged["ood_test/unknown/max_logit/auroc"] == pytest.approx(expected, abs=1e-4)
+    inside, outside = scores[y < 4], -model(flat)["out"].amax(1).flatten().detach()
+    expected = roc_auc_score([0] * len(inside) + [1] * len(outside), torch.cat([inside, outside]))
+    assert logged["ood_test/flat/max_logit/auroc"] == pytest.approx(expected, abs=1e-4)
+    assert len(ood.suite.calibration["combined"]) == 25
+    assert ood.suite.score(logits=model(x)["out"])["combined"].shape == (
+        20,
+        8 // stride,
+        8 // stride,
+    )
+    assert_close(GuardedModel(model, ood.suite)(x).p_value, ood.p_values["id"])
+    assert "ood_test/id/score_maps" in EventAccumulator(board.log_dir).Reload().Tags()["images"]
+
+
+def test_a_pixel_of_no_class_is_named():
+    x, y = torch.randn(20, 3, 8, 8), torch.randint(4, (20, 8, 8))
+    model = Wrapper(lambda m, x: m.conv(x), conv=nn.Conv2d(3, 4, 1))
+    y[17, 2, 3] = 7
+    with pytest.raises(ValueError, match="one reads as 7"):
+        trainer(OODCallback(reference_data=loader(x[:9], y[:9]))).test(model, loader(x, y))
