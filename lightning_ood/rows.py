@@ -15,6 +15,9 @@ from lightning_ood.functional.numerics import exact, inner, length
 if TYPE_CHECKING:
     from lightning_ood.tasks import Task
 
+INPUT = "input"
+"""The name of the view of what the model gets."""
+
 ABSENT: Any = None
 """The value of a column that a table lacks. Ask with `in`."""
 

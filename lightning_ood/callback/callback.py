@@ -51,6 +51,8 @@ class OODCallback(_Callback):
         layer: The name of the submodule whose output is the features; by default the head's input.
         pool: For feature maps and tokens: `"mean"` (the default; it respects an attention mask),
             `"first"`, or a function.
+        views: Where else the default reads the model: `"input"` and submodules' names. By default,
+            the input and a few stages over the model's depth.
         forward: `(module, batch) -> output`, for the passes that the callback runs itself.
         get_labels: `batch -> targets`. By default the second item, or a usual key.
         reference_data: What to fit on; by default the training data.
@@ -79,6 +81,7 @@ class OODCallback(_Callback):
         head: str | list[str] | None = None,
         layer: str | None = None,
         pool: Pool | None = None,
+        views: list[str] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         get_labels: Callable[[Any], Any] | None = None,
         reference_data: Data | None = None,
@@ -103,6 +106,7 @@ class OODCallback(_Callback):
             head=head,
             layer=layer,
             pool=pool,
+            views=views,
             mc_dropout=mc_dropout,
             forward=forward,
             get_labels=get_labels,

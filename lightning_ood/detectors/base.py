@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -26,12 +26,15 @@ class Detector(Component, ABC):
         tail_only: Count in the combined score only beyond the range of 99% of ID rows.
         view: What it gets as the features: `"input"`, or a submodule's name. By default they are
             what enters the head.
+        evidence: Whether its score counts towards `"novelty"` or `"shift"`. By default it is shift
+            for a detector with a view.
     """
 
     name: str = ""
     influence: float = 1.0
     tail_only: bool = False
     view: str | None = None
+    evidence: Literal["novelty", "shift"] | None = None
 
     needs: ClassVar[tuple[str, ...]] = ("features",)
     """Of `features`, `labels`, `logits`, `softmax` (logits of classes that exclude each other),

@@ -1,5 +1,6 @@
 """The detectors by name."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 
@@ -27,7 +28,7 @@ from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
 from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
 from lightning_ood.detectors.subspace import PNML, Residual, ViM
 
-COMBINED = "combined"
+NOVELTY, SHIFT, COMBINED = "novelty", "shift", "combined"
 
 _KINDS: tuple[type[Detector], ...] = (
     *(MSP, MaxLogit, Energy, Entropy, GEN, KLMatching, MutualInformation),
@@ -59,13 +60,26 @@ def resolve(detectors: Detectors) -> list[Detector]:
         if not isinstance(given, Detector):
             require_choice(given, "detectors", CATALOGUE)
         detector = deepcopy(given) if isinstance(given, Detector) else CATALOGUE[given]()
-        detector.name = detector.name or detector.default_name()
+        if detector.evidence is not None:
+            require_choice(detector.evidence, "evidence", (NOVELTY, SHIFT))
+        if detector.view is not None and (
+            "features" not in detector.needs or "head" in detector.needs
+        ):
+            raise ValueError(
+                f"{detector.default_name()!r} reads the model's output or its head, so it takes no "
+                "`view`."
+            )
         resolved.append(detector)
-    names = [COMBINED, *(detector.name for detector in resolved)]
+    kinds = Counter(detector.name or detector.default_name() for detector in resolved)
+    for detector in resolved:
+        name = detector.name or detector.default_name()
+        tells_apart = not detector.name and detector.view and kinds[name] > 1
+        detector.name = f"{name}_{detector.view}" if tells_apart else name
+    names = [NOVELTY, SHIFT, COMBINED, *(detector.name for detector in resolved)]
     if len(set(names)) < len(names) or not resolved:
         raise ValueError(
-            f"`detectors` needs one or more, with distinct names other than {COMBINED!r}; found "
-            f"{names[1:]}. Tell two of a kind apart with `name=`."
+            f"`detectors` needs one or more, with distinct names other than {names[:3]}; found "
+            f"{names[3:]}. Tell two of a kind apart with `name=`."
         )
     influences = [detector.influence for detector in resolved]
     if min(influences) < 0 or not max(influences) > 0:

@@ -9,10 +9,11 @@ from torch import Tensor
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
 from lightning_ood.functional.density import Bandwidth, Kernels, check_bandwidth
+from lightning_ood.functional.gaussian import whiten
 from lightning_ood.functional.neighbours import Index
-from lightning_ood.functional.numerics import length, logsumexp, squared_length, typical
+from lightning_ood.functional.numerics import inner, length, logsumexp, squared_length, typical
 from lightning_ood.rows import Head, Rows
-from lightning_ood.statistics import FeatureBank, Statistic
+from lightning_ood.statistics import FeatureBank, Moments, Statistic
 from lightning_ood.statistics.sampling import BANK_SIZE
 
 
@@ -44,29 +45,51 @@ class KNN(_Searching):
     Attributes:
         k: With fewer rows than this in the bank, the farthest is used.
         normalize: Compare features at unit length.
+        whiten: Measure in the reference's covariance within classes, so that neither the columns'
+            units nor their correlations matter. It suits tables.
     """
 
     k: int = 1
     normalize: bool = True
+    whiten: bool = False
 
     @property
     def index(self) -> Index:
         return Index(self.points, self.half_norms, self.sketch)
 
-    def fit(self, bank: FeatureBank) -> None:
+    def statistics(self) -> dict[str, Statistic]:
+        moments = Moments("unit_features" if self.normalize else "features", spread="pooled")
+        return super().statistics() | ({"moments": moments} if self.whiten else {})
+
+    def fit(self, bank: FeatureBank, moments: Moments | None = None) -> None:
         points = bank.features()
         if self.normalize:
             points /= length(points)[:, None]
         self.centre = points.mean(0) if self.normalize else typical(points)
         self.points = points.sub_(self.centre)
+        if moments is not None:
+            self.whitening = _whitening_in_any_units(moments).to(points)
+            self.points = inner(self.points, self.whitening).contiguous()
         self.half_norms = -squared_length(self.points) / 2
         self.sketch = self.index.best_sketch(self.k)
 
     def score(self, rows: Rows) -> Tensor:
         queries = (rows.unit_features if self.normalize else rows.features) - self.centre
+        if self.whiten:
+            queries = inner(queries, self.whitening).contiguous()
         kth = self.index.search(queries, self.k)[1][:, -1]
         # The products only choose the point. Subtracting it keeps the digits that they cancel.
         return torch.linalg.vector_norm(queries - self.points[kth], dim=1)
+
+
+def _whitening_in_any_units(moments: Moments) -> Tensor:
+    """With each column standardised first, so that shrinkage treats them all alike."""
+    scales = moments.total_covariance.diagonal().sqrt()
+    # A constant column has no scale of its own, and any clear change in it is unheard of.
+    scales = scales.where(
+        scales > 1e-6 * moments.mean.abs(), 1e-3 * moments.mean.abs().clamp_min(1)
+    )
+    return whiten(moments.covariance / scales.outer(scales), shrinkage=1e-3).matrix / scales
 
 
 @dataclass(eq=False)

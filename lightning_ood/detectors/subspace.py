@@ -12,6 +12,7 @@ from lightning_ood.detectors.base import Detector
 from lightning_ood.functional.numerics import inner, length, squared_length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Moments, Statistic
+from lightning_ood.statistics.sampling import SMALL_BANK
 
 
 def _least_squares(matrix: Tensor, target: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ class ViM(Residual):
     name = "vim"
 
     def statistics(self) -> dict[str, Statistic]:
-        return super().statistics() | {"bank": FeatureBank(4096)}
+        return super().statistics() | {"bank": FeatureBank(SMALL_BANK)}
 
     def fit(self, moments: Moments, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(moments, head)

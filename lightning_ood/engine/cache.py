@@ -120,7 +120,7 @@ class FitCache:
             return False
         return (
             (options.reference_data is None or made["token"] == self._token)
-            and options.hints.allows(Layout(**made["layout"]), model)
+            and options.hints.allows(Layout.from_state(made["layout"]), model)
             and (options.detectors is None or _are(options.detectors, header["wanted"] or []))
             and (options.combiner is None or _are([options.combiner], [header["rule"]]))
         )

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from lightning_ood.engine.passes import Engine, naming
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import fingerprint
+from lightning_ood.rows import INPUT
 from lightning_ood.statistics.marginals import Marginals
 from lightning_ood.statistics.reference import Reference
 from lightning_ood.suite.combine import DEFAULT_RULE, as_combiner
-from lightning_ood.suite.fitting import add_rows, choose, fit_reference
+from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.schema import Provenance
 from lightning_ood.suite.suite import DetectorSuite, fit_of, with_fit
 
@@ -32,6 +33,9 @@ class _ReferencePass(BlockConsumer):
         super().__init__(options, reader)
         self.reference: Reference | None = None
         self.marginals = Marginals()
+        given = reader.layout.views.get(INPUT)
+        rule = as_combiner(options.combiner or DEFAULT_RULE)
+        self.recipe = Recipe(options.detectors, rule, given is not None and given.leads)
 
     def _take(self, block: Block) -> None:
         if block.targets is not None:
@@ -43,13 +47,15 @@ class _ReferencePass(BlockConsumer):
             "The model gave NaN or infinite values for some reference rows. Remove those rows; if "
             "it is all of them, training diverged.",
         )
-        head = self.reader.logit_head
-        self.reference = add_rows(self.reference, self.options.detectors, rows, head)
-        if "features" in rows:
+        head, named = self.reader.logit_head, self.options.hints.views
+        # The input may be read for the profile alone.
+        views = rows.views if named is None else {name: rows.views[name] for name in named}
+        self.reference = add_rows(self.reference, self.recipe, rows.replace(views=views), head)
+        if "features" in (profiled := rows.view(self.reader.layout.profiled)):
             classes = None
             if self.task.softmax:
                 classes = rows.labels if "labels" in rows else rows.with_logits(head).predicted
-            self.marginals.add(rows.features, classes)
+            self.marginals.add(profiled.features, classes)
 
 
 def fit(engine: Engine, source: Source, reader: Reader) -> DetectorSuite:
@@ -60,12 +66,12 @@ def fit(engine: Engine, source: Source, reader: Reader) -> DetectorSuite:
     with distributed.together():
         consumer.flush()
     marginals = distributed.merged(consumer.marginals, device) or Marginals()
-    rule = as_combiner(options.combiner or DEFAULT_RULE)
+    rule = consumer.recipe.rule
     suite = DetectorSuite(
         options.detectors, alpha=options.alpha or 0.05, task=reader.task.name, combiner=rule
     )
     suite.profile = make_profile(options, reader, marginals.to("cpu"))
-    fitted = fit_reference(consumer.reference, options.detectors, rule, reader.logit_head)
+    fitted = fit_reference(consumer.reference, consumer.recipe, reader.logit_head)
     return with_fit(suite, fitted.to(device))
 
 
@@ -84,7 +90,8 @@ def make_profile(
 ) -> CredibilityProfile | None:
     if not len(marginals.classes):
         return None
-    return CredibilityProfile(marginals, options.feature_importance, head=reader.feature_head())
+    head = None if reader.layout.profiled else reader.feature_head()
+    return CredibilityProfile(marginals, options.feature_importance, head=head)
 
 
 def calibrate(engine: Engine, fitted: Fitted, source: Source | None) -> Fitted:
@@ -110,7 +117,10 @@ def calibrate(engine: Engine, fitted: Fitted, source: Source | None) -> Fitted:
 
 def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
     """For a suite that was fitted on features, and so knows nothing of the model."""
-    return engine.probe_source(source, suite.task if "logits" in fit_of(suite).example else None)
+    example, options = fit_of(suite).example, engine.options
+    hints = replace(options.hints, views=[], profile_width=0)
+    engine = engine._replace(options=replace(options, hints=hints))
+    return engine.probe_source(source, suite.task if "logits" in example else None)
 
 
 def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
@@ -120,7 +130,7 @@ def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
     consumer(rows, batch, torch.arange(len(rows)))
     consumer.flush()
     labelled = consumer.block_of(rows, batch).rows
-    choose(engine.options.detectors, labelled, reader.logit_head is not None)
+    choose(consumer.recipe, labelled, reader.logit_head is not None)
     make_profile(engine.options, reader, consumer.marginals)
     for source in others:
         if (other := engine.first_batch(source)) is not None:

@@ -100,9 +100,9 @@ class GuardedModel(nn.Module):
             calibration_data: Held-out ID data, likewise.
             detectors: Instances or names. By default, the set for the task.
             adapt: What `forward=` does to the model's output, if the detectors read that.
-            options: As the callback's: `task`, `head`, `layer`, `pool`, `forward`, `get_labels`,
-                `ood_label`, `ignore_index`, `alpha`, `combiner`, `feature_importance`,
-                `mc_dropout` and `max_stream_rows`.
+            options: As the callback's: `task`, `head`, `layer`, `pool`, `views`, `forward`,
+                `get_labels`, `ood_label`, `ignore_index`, `alpha`, `combiner`,
+                `feature_importance`, `mc_dropout` and `max_stream_rows`.
         """
         engine = Engine(Runtime(model), Options.of(detectors, **options))
         like = first_batched([calibration_data, reference_data])

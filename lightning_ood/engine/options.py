@@ -42,8 +42,18 @@ class Options:
     def of(cls, detectors: Any = None, combiner: Any = None, **given: Any) -> "Options":
         """From the arguments as users write them."""
         hints = {each.name: given.pop(each.name) for each in fields(Hints) if each.name in given}
+        if detectors is not None:
+            if hints.get("views") is not None:
+                raise ValueError("`views` is for the default. Give your `detectors` a `view=`.")
+            detectors = resolve(detectors)
+            hints["views"] = [*dict.fromkeys(d.view for d in detectors if d.view is not None)]
+        if (importance := given.get("feature_importance")) is not None:
+            widths = {"head": 0, "uniform": None}
+            hints["profile_width"] = (
+                widths.get(importance) if isinstance(importance, str) else len(importance)
+            )
         return cls(
-            None if detectors is None else resolve(detectors),
+            detectors,
             None if combiner is None else as_combiner(combiner),
             Hints(**hints),
             **given,

@@ -83,11 +83,13 @@ class Report:
         for name, found in self.datasets.items():
             if inside.pixels:
                 self._rank_pixels(name, inside, found)
-            elif name != ID:
-                self.rankings[name] = {
-                    detector: SortedScores(self.scores[ID][detector], scores).ranking()
-                    for detector, scores in self.scores[name].items()
-                }
+            if name != ID:
+                # Beside a segmenter's figures over pixels stand those over whole images.
+                rankings, pixels = self.rankings.setdefault(name, {}), inside.pixels
+                for score, values in self.scores[name].items():
+                    key = f"{score}_per_image" if score in pixels else score
+                    if score not in pixels or score == COMBINED:
+                        rankings[key] = SortedScores(self.scores[ID][score], values).ranking()
         for name, rankings in self.rankings.items():
             for detector, ranking in rankings.items():
                 self._metrics[name][f"{detector}/auroc"] = float(ranking.auroc())

@@ -65,7 +65,7 @@ class DatasetResults(Statistic):
 
     def update(self, rows: Rows) -> None:
         """Add to the moments by predicted class. A task without classes has one."""
-        if "features" in rows and len(rows := rows[rows.finite]):
+        if len(rows):
             self.by_prediction.add(rows.features, rows.predicted if rows.task.softmax else None)
 
     def add_pictures(self, pictures: Pictures) -> None:

@@ -101,9 +101,10 @@ class ScoringPass(BlockConsumer):
         rows, targets, each_row = block.rows, block.targets, per_row(scores)
         aligned, maps = self.task.aligned(rows, targets), None
         if self.task.dense:
-            scores = scores if aligned is rows else self.score(aligned)
+            scores = self._score_pixels(aligned, scores if aligned is rows else None)
             _count_pixels(results, scores, targets)
-            maps = None if block.pictures is None else _thumbnails(scores[COMBINED][:, None])[:, 0]
+            if scores and block.pictures is not None:
+                maps = _thumbnails(scores[COMBINED][:, None])[:, 0]
         results.parts.append(
             RowResults(
                 rows.ids,
@@ -115,13 +116,27 @@ class ScoringPass(BlockConsumer):
                 rows.replace(features=None, views={}) if self.fit.tuned else ABSENT,
             )
         )
-        results.update(rows)
-        if targets is not None and "labels" in rows and "features" in rows:
-            labelled = rows[rows.finite & targets.judged]
-            if len(labelled):
+        rows = rows.view(self.reader.layout.profiled)
+        if "features" in rows:
+            results.update(rows[block.rows.finite])
+            if (
+                targets is not None
+                and "labels" in rows
+                and len(labelled := rows[block.rows.finite & targets.judged])
+            ):
                 results.by_label.add(labelled.features, labelled.labels)
         if block.pictures is not None:
             results.add_pictures(Pictures(each_row[COMBINED], block.pictures, maps))
+
+    def _score_pixels(self, rows: Rows, known: Scores | None) -> Scores:
+        """Only the detectors on the logits give maps."""
+        fit = self.fit.without_views()
+        if fit.example.views:
+            return {}
+        if known is None:
+            return fit.score(fit.conform(rows))
+        maps = {name: known[name] for name in fit.detectors}
+        return maps | fit.combiner(maps)
 
     def _require_usual(self, targets: Targets | None) -> None:
         if self.labels is Labels.ID and targets is not None:

@@ -44,7 +44,10 @@ class Watcher:
             seen = self.reader.rows(recordings[0]) if recordings else None
             if self._trusted is None:
                 given_as_is = any(calls == [True] for calls in recordings[1].kept.values())
-                self._trusted = seen is not None and (given_as_is or self._agrees(seen))
+                # A step that goes round a view's module must still agree on the features.
+                partly = seen or self.reader.rows(recordings[0], views=False)
+                agrees = partly is not None and (given_as_is or self._agrees(partly))
+                self._trusted = agrees and seen is not None
             self._rows = self._rows or (seen if self._trusted and seen else self._own())
         return self._rows
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -51,17 +53,47 @@ def takes_input(batch: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     return inputs.equal(given)
 
 
-def attention_mask(named: Any) -> Tensor | None:
-    """Which of `[rows, tokens]` are real, by a tensor that has a mask's usual name."""
-    for path, mask in tensors_in(named).items():
-        name = last_key(path) if mask.ndim == 2 else ""
-        if name == "attention_mask":
-            return mask != 0
-        if name.endswith("padding_mask"):
-            return mask == 0
-        if name == "mask":  # That may mark either kind, but the first token is no padding.
-            return mask == mask[:, :1]
-    return None
+def padding_marks(named: Any) -> list[Tensor]:
+    """What tensors of a usual name say of sequences: masks of the real positions, or lengths."""
+    marks = (_mark(last_key(path), tensor) for path, tensor in tensors_in(named).items())
+    return [mark for mark in marks if mark is not None]
+
+
+def _mark(name: str, tensor: Tensor) -> Tensor | None:
+    if tensor.ndim == 1 and not tensor.is_floating_point():
+        return tensor if name.rpartition("_")[2] in ("lengths", "lens") else None
+    if tensor.ndim != 2:
+        return None
+    if name == "attention_mask":
+        return tensor != 0
+    if name.endswith("padding_mask"):
+        return tensor == 0
+    # A plain mask may mark either kind, but the first token is no padding.
+    return tensor == tensor[:, :1] if name == "mask" else None
+
+
+def by_parameter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by the names that `forward` gives them, or else by position."""
+    names = _parameter_names(type(module).forward)
+    return {names[n] if n < len(names) else str(n): arg for n, arg in enumerate(args)} | kwargs
+
+
+@cache
+def _parameter_names(forward: Callable) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def first_input(named: dict[str, Any]) -> Tensor | None:
+    """Of a call's arguments, the first tensor of numbers or else of ids. No mask is one."""
+    found = [t for path, t in tensors_in(named).items() if t.ndim and "mask" not in last_key(path)]
+    return next((tensor for tensor in found if is_numeric(tensor)), found[0] if found else None)
+
+
+def is_numeric(tensor: Tensor) -> bool:
+    """Whether its values are amounts, not ids. Images often come as bytes."""
+    return tensor.layout == torch.strided and (
+        tensor.is_floating_point() or tensor.dtype == torch.uint8
+    )
 
 
 def cloned(batch: Any) -> Any:

@@ -15,7 +15,7 @@ from lightning_ood.tasks.embedding import Embedding
 
 def saved_layout(suite: DetectorSuite) -> Layout | None:
     """None for a suite that was fitted by hand."""
-    return Layout(**suite.provenance["layout"]) if suite.provenance else None
+    return Layout.from_state(suite.provenance["layout"]) if suite.provenance else None
 
 
 def require_same_weights(model: nn.Module, suite: DetectorSuite) -> None:
@@ -58,6 +58,11 @@ def layout_without_data(model: nn.Module, suite: DetectorSuite, hints: Hints) ->
     if layout := saved_layout(suite):
         return layout
     fit = fit_of(suite)
+    if fit.example.views:
+        raise ValueError(
+            "The suite's views were pooled by hand, in a way that it cannot know. Use "
+            "`GuardedModel.fit`, which reads them from the model."
+        )
     heads = hints.check(model) or _head_of(model, suite)
     if not heads and hints.layer is None and "features" in fit.example:
         raise ValueError(

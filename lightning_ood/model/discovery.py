@@ -11,6 +11,7 @@ from lightning_ood.model.hints import Hints
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.trace import Prediction, Trace
+from lightning_ood.model.views import locate_views
 from lightning_ood.private import plain_name
 from lightning_ood.tasks import TASKS, Task, task_named
 from lightning_ood.tasks.embedding import Embedding
@@ -38,6 +39,9 @@ def discover(
     task.locate(layout, prediction, trace)
     if not task.dense:
         _locate_features(layout, trace, prediction)
+    rows = len(prediction.values)
+    layout.outputs = 0 if isinstance(task, Embedding) else prediction.values.shape[1:].numel()
+    locate_views(layout, trace, rows, hints)
     layout.entries = [name for name in layout.route if name in trace.entries]
     return _confirmed(layout, model, forward, batch, hints)
 

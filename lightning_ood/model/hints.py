@@ -10,6 +10,7 @@ from lightning_ood.checks import require_choice, require_count
 from lightning_ood.model.hooks import dropout_layers, submodules
 from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.private import plain_name
+from lightning_ood.rows import INPUT
 from lightning_ood.tasks import task_named
 
 
@@ -22,12 +23,17 @@ class Hints:
     layer: str | None = None
     pool: Pool | None = None
     mc_dropout: int = 0
+    views: Sequence[str] | None = None
+    profile_width: int | None = None
+    """How many columns the credibility profile must have. 0 asks for the features."""
 
     def __post_init__(self) -> None:
         if self.task is not None:
             task_named(self.task)
         if self.pool is not None and not callable(self.pool):
             require_choice(self.pool, "pool", ("mean", "first"))
+        if isinstance(self.views, str):
+            raise ValueError(f"`views` takes a list of names. Pass `[{self.views!r}]`.")
         if self.mc_dropout:
             require_count(self.mc_dropout, "mc_dropout", 2)
 
@@ -40,6 +46,8 @@ class Hints:
         modules = submodules(model)
         if self.layer is not None:
             require_choice(plain_name(self.layer), "layer", modules)
+        for view in self.views or ():
+            require_choice(plain_name(view), "view", [INPUT, *modules])
         if self.mc_dropout and not dropout_layers(model):
             raise ValueError("`mc_dropout` needs `nn.Dropout` layers, and the model has none.")
         linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -66,4 +74,9 @@ class Hints:
             and (self.layer is None or plain_name(self.layer) == layout.layer)
             and (self.pool is None or self.pool_name == layout.pool)
             and self.mc_dropout in (0, layout.mc_dropout)
+            and (self.profile_width != 0 or layout.profiled is None)
+            and (
+                self.views is None
+                or {*self.views, layout.profiled} == {*layout.views, layout.profiled}
+            )
         )

@@ -1,8 +1,8 @@
 """Where a model keeps its features and logits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,30 @@ if TYPE_CHECKING:
     from lightning_ood.model.trace import LinearCall
 
 Pool = Literal["mean", "first"] | Callable[[Tensor], Tensor]
+
+
+@dataclass
+class View:
+    """A place where the model is read: the first call of a module, and how to pool it."""
+
+    module: str
+    form: Literal["flat", "pooled", "image", "series"]
+    """How its tensor becomes a vector: as it is, by each channel's mean, or as a signal."""
+    ndim: int
+    rows: int = 0
+    """The axis of the rows, which is 1 where time comes first."""
+    channels: int = 0
+    """The axis of the channels once the rows are first, or 0 where there is no such axis."""
+    max_width: int | None = None
+    leads: bool = False
+    """It is an input of a few measurements, which say more than the network keeps of them."""
+    pad: float | None = None
+
+    def as_sequences(self, values: Tensor) -> Tensor:
+        """`[rows, positions, channels]`."""
+        values = values.movedim(self.rows, 0)
+        values = values.movedim(self.channels, -1) if self.channels else values[..., None]
+        return values.flatten(1, -2)
 
 
 @dataclass
@@ -46,6 +70,18 @@ class Layout:
     entries: list[str] = field(default_factory=list)
     """The modules around the features that receive the batch's input unchanged."""
     mc_dropout: int = 0
+    views: dict[str, View] = field(default_factory=dict)
+    """By name. That of the input is what its module gets, and the others what theirs return."""
+    padding: View | None = None
+    """The sequences that a module gets, in which the value `pad` marks padding."""
+    profiled: str | None = None
+    """The view that the credibility profile describes, if not the features."""
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        views = {name: View(**view) for name, view in state["views"].items()}
+        padding = state["padding"] and View(**state["padding"])
+        return replace(cls(**state), views=views, padding=padding)
 
     @property
     def route(self) -> list[str]:

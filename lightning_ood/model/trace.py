@@ -9,11 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_ood.checks import are_probabilities
-from lightning_ood.model.batches import first_tensor, takes_input, tensors_in
-from lightning_ood.model.hooks import Recording, submodules
+from lightning_ood.model.batches import (
+    by_parameter,
+    first_input,
+    first_tensor,
+    is_numeric,
+    padding_marks,
+    takes_input,
+    tensors_in,
+)
+from lightning_ood.model.hooks import Recording, Tap, submodules
 from lightning_ood.model.layout import Layout
+from lightning_ood.model.pooling import unpacked
 from lightning_ood.private import changes_to
 
 _LINKS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -76,26 +86,54 @@ class Prediction(NamedTuple):
         return self.link is None and alike and self.values.is_floating_point()
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
+    """A call of a module that returned a tensor."""
+
     name: str
+    call: int
     shape: torch.Size
+    depth: int
+    """How many layers with weights have run by its end."""
+    is_floating: bool
+    packed: bool
+    from_input: bool
     paths: list[str]
     tensor: weakref.ref
     version: int
 
 
-class _Sigmoids(TorchFunctionMode):
-    last_size = 0
+class Arrival(NamedTuple):
+    """What a module got, at or before the first layer with weights."""
+
+    name: str
+    source: Tensor
+    tensor: Tensor
+    """A copy, as it was then."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return is_numeric(self.tensor)
+
+
+class _Operations(TorchFunctionMode):
+    """Follows which tensors derive from the batch, and notes the size of the last sigmoid."""
+
+    def __init__(self, batch: Any) -> None:
+        self.last_sigmoid = 0
+        self.derived = WeakTensorKeyDictionary(dict.fromkeys(tensors_in(batch).values()))
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_"):
-            self.last_size = result.numel()
+            self.last_sigmoid = result.numel()
+        if any(tensor in self.derived for tensor in tensors_in([args, kwargs]).values()):
+            changed = args[:1] if result is None else result  # As by `x[index] = value`.
+            self.derived.update(dict.fromkeys(tensors_in(changed).values()))
         return result
 
 
 class Trace:
-    """Keeps shapes, and values only for the linear layers that could be a head."""
+    """Keeps shapes, and values only of the input and of the linear layers that could be a head."""
 
     def __init__(
         self, model: nn.Module, forward: Callable[[], Any], batch: Any, heads: list[str]
@@ -103,30 +141,62 @@ class Trace:
         self.modules = submodules(model)
         self.calls: Counter[str] = Counter()
         self.linear: list[LinearCall] = []
-        self._steps: list[_Step] = []
+        self.steps: list[Step] = []
+        self.arrivals: list[Arrival] = []
+        self.marks = padding_marks(batch)
         self.entries: set[str] = set()
+        self.depth = 0
+        self.first_layer: nn.Module | None = None
         self._batch, self.named_heads = batch, heads
-        # A layer that is registered twice goes by its first name.
-        linear = {id(m): n for n, m in reversed(self.modules.items()) if isinstance(m, nn.Linear)}
-        self._linear = set(linear.values())
-        taps = {name: (part, partial(self._note, name)) for name, part in self.modules.items()}
-        with Recording(taps), _Sigmoids() as sigmoids:
+        # A module that is registered twice goes by its first name.
+        self._first_names = set({id(m): n for n, m in reversed(self.modules.items())}.values())
+        self._linear = {n for n in self._first_names if isinstance(self.modules[n], nn.Linear)}
+        taps: dict[Any, tuple[nn.Module, Tap]] = {}
+        for name, part in self.modules.items():
+            taps[name] = part, partial(self._note, name)
+            taps[name, "before"] = part, partial(self._note_arrival, name)
+        before = {(name, "before") for name in self.modules}
+        with Recording(taps, before), _Operations(batch) as self._operations:
             output = forward()
         self.outputs = {path: t for path, t in tensors_in(output).items() if t.ndim}
-        self._last_sigmoid = sigmoids.last_size
         self._paths = list(tensors_in(output))
+        # Raw text, or a detour through NumPy, cannot be followed.
+        if not any(tensor in self._operations.derived for tensor in self.outputs.values()):
+            self.steps = [step._replace(from_input=True) for step in self.steps]
+
+    def _note_arrival(self, name: str, args: tuple, kwargs: dict[str, Any], _: None) -> None:
+        if self.first_layer is None and name in self._first_names:
+            module = self.modules[name]
+            named = by_parameter(module, args, kwargs)
+            self.marks += padding_marks(named)
+            if (given := first_input(named)) is not None and not self.calls[name]:
+                self.arrivals.append(Arrival(name, given, given.clone()))
+            inner = [each for key, each in module.named_children() if key != "parametrizations"]
+            if _has_weights(module) and not inner:
+                self.first_layer = module
 
     def _note(self, name: str, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        self.depth += name in self._first_names and _has_weights(self.modules[name])
         if (result := first_tensor(output)) is not None:
-            paths = list(tensors_in(output))
-            self._steps.append(
-                _Step(name, result.shape, paths, weakref.ref(result), changes_to(result))
+            whole, real = unpacked(output)
+            self.steps.append(
+                Step(
+                    name,
+                    self.calls[name],
+                    result.shape if whole is None else whole.shape,
+                    self.depth,
+                    result.is_floating_point(),
+                    packed=real is not None,
+                    from_input=result in self._operations.derived,
+                    paths=list(tensors_in(output)),
+                    tensor=weakref.ref(result),
+                    version=changes_to(result),
+                )
             )
             features = first_tensor([args, kwargs])
             pooled = features is not None and features.squeeze().ndim <= 2
-            if features is not None and (
-                name in self.named_heads or (name in self._linear and pooled)
-            ):
+            may_be_head = name in self.named_heads or (name in self._linear and pooled)
+            if features is not None and may_be_head:
                 self.linear.append(
                     LinearCall(name, self.calls[name], features.clone(), result.clone())
                 )
@@ -136,7 +206,7 @@ class Trace:
 
     def candidates(self) -> str:
         """The last linear layers that ran, for an error message."""
-        ran = dict.fromkeys(s.name for s in self._steps if s.name in self._linear)
+        ran = dict.fromkeys(s.name for s in self.steps if s.name in self._linear)
         return f"The last linear layers that ran: {list(ran)[-8:]}" if ran else "No nn.Linear ran"
 
     def no_head(self, layout: Layout) -> list[LinearCall]:
@@ -168,14 +238,18 @@ class Trace:
             return "softmax" if are_probabilities(prediction).all() else "identity"
         # Small logits can lie between 0 and 1 too, so a sigmoid must also have run.
         within = ((prediction >= 0) & (prediction <= 1)).all()
-        return "sigmoid" if within and self._last_sigmoid == prediction.numel() else "identity"
+        return (
+            "sigmoid"
+            if within and self._operations.last_sigmoid == prediction.numel()
+            else "identity"
+        )
 
     def source(self) -> str | None:
         """The outermost submodule whose output the model returns untouched, or else the model."""
         returned = next(iter(self.outputs.values()))
         names = [
             step.name
-            for step in self._steps
+            for step in self.steps
             if step.tensor() is returned
             and (step.version, step.paths, self.calls[step.name])
             == (changes_to(returned), self._paths, 1)
@@ -183,18 +257,25 @@ class Trace:
         return next((name for name in reversed(names) if name), names[0] if names else None)
 
     def shape_of(self, layer: str) -> torch.Size | None:
-        return next((step.shape for step in self._steps if step.name == layer), None)
+        return next((step.shape for step in self.steps if step.name == layer), None)
 
     def channel_axis(self, layer: str | None, shape: torch.Size) -> int | None:
         """Where the channels are, by the width of the nearest earlier layer that declares one."""
-        names = [step.name for step in self._steps]
-        for step in reversed(self._steps[: names.index(layer) + 1 if layer in names else None]):
-            module = self.modules[step.name]
+        names = [step.name for step in self.steps]
+        for step in reversed(self.steps[: names.index(layer) + 1 if layer in names else None]):
+            if isinstance(module := self.modules[step.name], nn.RNNBase) and len(shape) == 3:
+                return -1 if shape[-1] % module.hidden_size == 0 else 1
             for attributes, axes in ((_WIDTHS, (1, -1)), (_LAST_AXIS_WIDTHS, (-1, 1))):
                 widths = [getattr(module, attribute, None) for attribute in attributes]
                 if fitting := [axis for axis in axes if shape[axis] in widths]:
                     return fitting[0]
         return None
+
+
+def _has_weights(module: nn.Module) -> bool:
+    """Of its own, as a matrix or a kernel. Those of a normalisation do not count."""
+    own = getattr(module, "parametrizations", None) or list(module.parameters(recurse=False))
+    return isinstance(own, nn.ModuleDict) or any(each.ndim > 1 for each in own)
 
 
 def _close(ours: Tensor, returned: Tensor) -> bool:

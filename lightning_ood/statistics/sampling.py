@@ -15,6 +15,7 @@ from lightning_ood.rows import Rows
 from lightning_ood.statistics.base import Statistic, require_room
 
 BANK_SIZE = 50_000
+SMALL_BANK = 4096
 
 
 def scramble(values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The rules that make one score of many."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from lightning_ood.checks import require_choice
 from lightning_ood.detectors import Detector
-from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
 from lightning_ood.detectors.component import Component
+from lightning_ood.functional.rarity import Rarity
 
 
 class Combiner(Component, ABC):
@@ -36,8 +38,9 @@ class Combiner(Component, ABC):
         """A row that a detector could not score counts as OOD."""
         table = torch.stack([scores[name] for name in self.names])
         joined = {name: each.float() for name, each in self.join(table.flatten(1)).items()}
+        scored = table.flatten(1).isfinite().all(0)
         return {
-            name: each.where(each.isfinite(), torch.inf).view(table.shape[1:])
+            name: each.where(scored & each.isfinite(), torch.inf).view(table.shape[1:])
             for name, each in joined.items()
         }
 
@@ -72,8 +75,59 @@ class MeanOfScores(Combiner):
         return {COMBINED: ((scores - self.centres).maximum(self.floors) * self.weights).sum(0)}
 
 
-COMBINERS: dict[str, type[Combiner]] = {kind.default_name(): kind for kind in (MeanOfScores,)}
-DEFAULT_RULE = MeanOfScores.name
+class SumOfEvidence(Combiner):
+    """Adds up evidence, which is minus the log of how often ID rows score as high.
+
+    Evidence is never negative, so no detector can cancel another. It comes from ranks and grows
+    only with the log of a score beyond them, so no detector's scale can swamp another.
+
+    The detectors of novelty look at one thing in several ways, so their evidence is summed. Shift
+    may show in one view alone, so there the strongest counts most: the rarities `1 / p` are summed.
+    `combined` joins the two likewise, each with the influence of its most influential detector.
+    """
+
+    name = "evidence"
+
+    def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
+        shift = [
+            (each.evidence or (SHIFT if each.view else NOVELTY)) == SHIFT for each in detectors
+        ]
+        self.kinds = [kind for kind in (NOVELTY, SHIFT) if (kind == SHIFT) in shift]
+        influence = scores.new_tensor([each.influence for each in detectors])
+        members = [scores.new_tensor(shift) == (kind == SHIFT) for kind in self.kinds]
+        self.weights = torch.stack(members) * influence
+        self.thresholds = scores.new_tensor([[each.tail_only] for each in detectors]) * math.log(
+            100
+        )
+        self.of_detectors = list(Rarity.fit(scores))
+        self.of_kinds = list(Rarity.fit(self._by_kind(scores)))
+
+    def join(self, scores: Tensor) -> dict[str, Tensor]:
+        # A sum of evidence has an exponential tail already.
+        evidence = Rarity(*self.of_kinds).evidence(self._by_kind(scores), heavy_tail=False)
+        if len(self.kinds) == 1:
+            return {COMBINED: evidence[0]}
+        weights = self.weights.amax(1, keepdim=True)
+        combined = (evidence + (weights / weights.sum()).log()).logsumexp(0)
+        return {NOVELTY: evidence[0], SHIFT: evidence[1], COMBINED: combined}
+
+    def _by_kind(self, scores: Tensor) -> Tensor:
+        evidence = Rarity(*self.of_detectors).evidence(scores.double(), heavy_tail=True)
+        evidence = (evidence - self.thresholds).clamp(0, 1e30)
+        return torch.stack(
+            [
+                (evidence * weights).sum(0)
+                if kind == NOVELTY
+                else (evidence + weights.log()).logsumexp(0)
+                for kind, weights in zip(self.kinds, self.weights[..., None], strict=True)
+            ]
+        )
+
+
+COMBINERS: dict[str, type[Combiner]] = {
+    kind.default_name(): kind for kind in (SumOfEvidence, MeanOfScores)
+}
+DEFAULT_RULE = SumOfEvidence.name
 
 
 def as_combiner(given: Combiner | str) -> Combiner:

@@ -29,6 +29,8 @@ class Fit(NamedTuple):
     combiner: Combiner
     calibration: Scores
     """Sorted, by the score's name. It is empty until `calibrated`."""
+    fallback: tuple[Combiner, Scores] | None = None
+    """Those two for rows that come without the views which some detectors read."""
 
     @property
     def device(self) -> torch.device:
@@ -46,20 +48,29 @@ class Fit(NamedTuple):
             example=self.example.to(device),
             combiner=self.combiner.to(device),
             calibration=moved(self.calibration, device),
+            fallback=self.fallback
+            and (self.fallback[0].to(device), moved(self.fallback[1], device)),
         )
+
+    def without_views(self) -> "Fit":
+        """With only the detectors on the features and the outputs, if there are any."""
+        if self.fallback is None:
+            return self
+        own = {name: each for name, each in self.detectors.items() if each.view is None}
+        return Fit(own, self.head, self.example.replace(views={}), *self.fallback)
 
     def only(self, name: str) -> "Fit":
         """With just the detectors that this score needs."""
         if (detector := self.detectors.get(name)) is None:
             return self
         alone = MeanOfScores.of_raw_scores([detector], self.device)
-        return self._replace(detectors={name: detector}, combiner=alone)
+        return self._replace(detectors={name: detector}, combiner=alone, fallback=None)
 
     def conform(self, rows: Rows) -> Rows:
         """Refuse rows that lack what the detectors were fitted with, and drop what they weren't."""
         example, spare = self.example, {"logits"} if self.head else set()
-        if "logits" in rows and not any("features" in d.needs for d in self.detectors.values()):
-            spare.add("features")
+        if not any("features" in d.needs and d.view is None for d in self.detectors.values()):
+            spare |= {"features"} if "logits" in rows or not self.head else set()
         for name, column in example.columns.items():
             if name not in rows.columns and name not in spare:
                 raise ValueError(f"The suite was fitted with `{name}=`, so it needs them here too.")
@@ -80,7 +91,8 @@ class Fit(NamedTuple):
         A non-finite row scores infinity. Rows that were `checked` to be finite skip that pass.
         """
         scores = detect(self.detectors.values(), rows, self.head, self.example, checked)
-        return moved(scores | self.combiner(scores), rows.device)
+        joined = self.combiner(per_row(scores) if self.example.views else scores)
+        return moved(scores | joined, rows.device)
 
     @exact()
     def calibrated(self, scores: Mapping[str, Tensor], rows: Rows) -> "Fit":
@@ -88,7 +100,11 @@ class Fit(NamedTuple):
         fit, table = self, moved(dict(scores), self.device)
         if self.tuned:
             fit, table = self._tempered(table, rows.to(self.device).with_logits(self.head))
-        return fit._replace(calibration={name: sort(each) for name, each in table.items()})
+        if fit.fallback is not None:
+            plain = fit.without_views()
+            own = {name: table[name] for name in plain.detectors}
+            fit = fit._replace(fallback=(plain.combiner, _sorted(own | plain.combiner(own))))
+        return fit._replace(calibration=_sorted(table))
 
     def _tempered(self, scores: Scores, rows: Rows) -> tuple["Fit", Scores]:
         """Fit temperatures on half of the calibration rows. Returns the other half's scores."""
@@ -172,6 +188,10 @@ def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: b
     stacked = torch.stack(table)
     stacked = stacked.where(~stacked.isnan() & finite, torch.inf)
     return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
+
+
+def _sorted(scores: Scores) -> Scores:
+    return {name: sort(each) for name, each in scores.items()}
 
 
 def per_row(scores: Mapping[str, Tensor]) -> Scores:

@@ -1,47 +1,59 @@
 """From reference rows to fitted detectors."""
 
 from copy import copy
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.detectors import Detector, MutualInformation
-from lightning_ood.detectors.catalogue import require_needs, resolve
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.catalogue import require_needs
 from lightning_ood.functional.numerics import exact
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.reference import Reference
-from lightning_ood.suite.combine import Combiner, fit_combiner
-from lightning_ood.suite.fit import Fit, detect
+from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
+from lightning_ood.suite.defaults import default_detectors
+from lightning_ood.suite.fit import Fit, detect, per_row
 
 
-def choose(wanted: list[Detector] | None, rows: Rows, has_head: bool) -> list[Detector]:
-    """The wanted detectors if such rows can serve them, or else the task's default set."""
+class Recipe(NamedTuple):
+    """What a suite is to be made of."""
+
+    detectors: list[Detector] | None
+    """None stands for the default."""
+    rule: Combiner
+    input_leads: bool = True
+    """As `default_detectors` takes it."""
+
+
+def choose(recipe: Recipe, rows: Rows, has_head: bool) -> list[Detector]:
+    """The wanted detectors if such rows can serve them, or else the default ones."""
     available = set(rows.columns)
     if has_head and rows.task.has_logits:
         available |= {"head", "logits"}
     if "logits" in available and rows.task.softmax:
         available.add("softmax")
-    if wanted is None:
-        defaults = rows.task.default_detectors(available)
-        usable = [each for each in (*defaults, MutualInformation()) if not each.lacks(available)]
-        wanted = resolve(usable or defaults)
-    require_needs(wanted, available)
-    return wanted
+    detectors = recipe.detectors or default_detectors(rows, available, recipe.input_leads)
+    for each in detectors:
+        if each.view is not None and each.view not in rows.views:
+            raise ValueError(f"{each.name!r} reads a view, so pass `views={{{each.view!r}: ...}}`.")
+        require_needs([each], available if each.view is None else available | {"features"})
+    return detectors
 
 
 @exact()
 def add_rows(
-    reference: Reference | None, wanted: list[Detector] | None, rows: Rows, head: Head | None
+    reference: Reference | None, recipe: Recipe, rows: Rows, head: Head | None
 ) -> Reference:
     """Add to the reference, or start one. The head may still be given later, at the fit."""
     if head is not None:
         _require_matching(head, rows)
     if reference is None:
         # The default set depends on the head, so until that is known, prepare for either.
-        detectors = choose(wanted, rows, has_head="features" in rows)
-        if wanted is None and head is None:
-            detectors += choose(None, rows, has_head=False)
+        detectors = choose(recipe, rows, has_head="features" in rows)
+        if recipe.detectors is None and head is None:
+            detectors += choose(recipe, rows, has_head=False)
         statistics = [(d.view, each) for d in detectors for each in d.statistics().values()]
         reference = Reference(statistics, rows, hold_out=len(detectors) > 1)
     reference.update(rows, head)
@@ -58,21 +70,17 @@ def _require_matching(head: Head, rows: Rows) -> None:
 
 
 @exact()
-def fit_reference(
-    reference: Reference | None, wanted: list[Detector] | None, rule: Combiner, head: Head | None
-) -> Fit:
+def fit_reference(reference: Reference | None, recipe: Recipe, head: Head | None) -> Fit:
     """Fit on the rows of all ranks, each of which must call this."""
     device = reference.example.device if reference else head.weight.device if head else "cpu"
     reference = distributed.merged(reference, torch.device(device))
     if reference is None:
         raise ValueError("There are no rows to fit on. Pass `features`, or `update` first.")
     with distributed.together():
-        return _fit(reference, wanted, rule, head or reference.head)
+        return _fit(reference, recipe, head or reference.head)
 
 
-def _fit(
-    reference: Reference, wanted: list[Detector] | None, rule: Combiner, head: Head | None
-) -> Fit:
+def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
     example = reference.example
     if head is not None:
         _require_matching(head, example)
@@ -80,7 +88,7 @@ def _fit(
         if "logits" in example:  # The model's real logits outrank a head that does not give them.
             factor = head.factor_to(example.features, example.logits)
             head = None if factor is None else head.scaled(factor)
-    detectors = choose(wanted, example, head is not None)
+    detectors = choose(recipe, example, head is not None)
     held_out, scores = reference.finish(head), dict[str, Tensor]()
     if held_out is not None and len(held_out) >= 4:
         held_out = held_out.with_logits(head)
@@ -89,13 +97,23 @@ def _fit(
             if trial.suits(held_out.view(trial.view)):
                 scores |= detect([trial], held_out, head, example, checked=True)
     reference.release()
-    held_out_scores = {name: each.flatten() for name, each in scores.items()}
+    example = example.with_logits(head).outputs()
+    viewed = {each.view: example.views[each.view] for each in detectors if each.view is not None}
+    own = [each for each in detectors if each.view is None]
+    # Each pixel's scores are joined by their mean, which is far cheaper.
+    rule = MeanOfScores() if example.task.dense else recipe.rule
+    pixels = {name: each.flatten() for name, each in scores.items()}
+    without_views = fit_combiner(rule, own, pixels, example.device) if own else None
+    combiner = without_views
+    if viewed or combiner is None:
+        combiner = fit_combiner(recipe.rule, detectors, per_row(scores), example.device)
     return Fit(
         detectors={detector.name: _fitted(detector, reference, head) for detector in detectors},
         head=head,
-        example=_without_rows(example.with_logits(head).outputs()),
-        combiner=fit_combiner(rule, detectors, held_out_scores, example.device),
+        example=_without_rows(example.replace(views=viewed)),
+        combiner=combiner,
         calibration={},
+        fallback=(without_views, {}) if viewed and without_views else None,
     )
 
 

@@ -19,6 +19,8 @@ def _from_1(tree: Tree) -> Tree:
         counted = mean["weights"][:, 0] > 0
         mean = {field: column[counted] for field, column in mean.items()}
         names = [name for name, counts in zip(names, counted, strict=True) if counts]
+    if provenance := tree["provenance"] or None:
+        provenance["layout"] |= {"views": {}, "padding": None, "profiled": None}
     return {
         "alpha": tree["alpha"],
         "task": tree["task"],
@@ -31,9 +33,10 @@ def _from_1(tree: Tree) -> Tree:
             "views": {},
             "combiner": {"kind": "mean", "state": mean | {"names": names}},
             "calibration": tree["calibration"],
+            "fallback": None,
         },
         "profile": tree["profile"],
-        "provenance": tree["provenance"] or None,
+        "provenance": provenance,
     }
 
 

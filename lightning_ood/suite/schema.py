@@ -35,6 +35,7 @@ class SavedFit(TypedDict):
     views: dict[str, Tensor]
     combiner: SavedComponent
     calibration: list[tuple[str, Tensor]]
+    fallback: tuple[SavedComponent, list[tuple[str, Tensor]]] | None
 
 
 class Provenance(TypedDict):
@@ -91,6 +92,7 @@ def load_combiner(saved: SavedComponent, own: OwnClasses) -> Combiner:
 
 
 def save_fit(fit: Fit) -> SavedFit:
+    fallback = fit.fallback
     return {
         "detectors": [save_component(each) for each in fit.detectors.values()],
         "head": fit.head._asdict() if fit.head else None,
@@ -98,14 +100,17 @@ def save_fit(fit: Fit) -> SavedFit:
         "views": fit.example.views,
         "combiner": save_component(fit.combiner),
         "calibration": list(fit.calibration.items()),
+        "fallback": fallback and (save_component(fallback[0]), list(fallback[1].items())),
     }
 
 
 def load_fit(saved: SavedFit, task: Task, own: OwnClasses) -> Fit:
+    fallback = saved["fallback"]
     return Fit(
         detectors={each.name: each for each in load_detectors(saved["detectors"], own)},
         head=Head(**saved["head"]) if saved["head"] else None,
         example=Rows(task, **saved["example"], views=saved["views"]),
         combiner=load_combiner(saved["combiner"], own),
         calibration=dict(saved["calibration"]),
+        fallback=fallback and (load_combiner(fallback[0], own), dict(fallback[1])),
     )

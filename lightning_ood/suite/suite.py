@@ -1,5 +1,6 @@
 """Any number of detectors, fitted in one pass and calibrated together."""
 
+import warnings
 from copy import copy, deepcopy
 from typing import Any, Self, TypeVar
 
@@ -18,7 +19,7 @@ from lightning_ood.statistics.reference import Reference
 from lightning_ood.suite import schema, storage
 from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
 from lightning_ood.suite.fit import Fit, per_row
-from lightning_ood.suite.fitting import add_rows, choose, fit_reference
+from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.inputs import as_rows, pieces
 from lightning_ood.tasks import task_named
 
@@ -27,7 +28,8 @@ class DetectorSuite:
     """Fit on training features, calibrate on held-out ones, then score and flag new rows.
 
     Every method that takes `features` also takes what else its detectors read: `logits=` where
-    there is no head, a regressor's `variances=`, and an ensemble's `members=` (members first).
+    there is no head, a regressor's `variances=`, an ensemble's `members=` (members first), and
+    `views={name: [rows, width]}`. Without the views, the other detectors judge alone.
 
     Args:
         detectors: Instances or names. By default, the set that measured best for the task and for
@@ -60,13 +62,18 @@ class DetectorSuite:
         self.task = task_named(task).name
         self.profile: CredibilityProfile | None = None
         self.provenance: schema.Provenance | None = None
-        self._wanted = None if detectors is None else resolve(detectors)
-        self._rule = as_combiner(combiner)
+        self._recipe = Recipe(
+            None if detectors is None else resolve(detectors), as_combiner(combiner)
+        )
         self._fit: Fit | None = None
         self._reference: Reference | None = None
 
     def __repr__(self) -> str:
-        names = list(self._fit.detectors) if self._fit else [d.name for d in self._wanted or []]
+        names = (
+            list(self._fit.detectors)
+            if self._fit
+            else [d.name for d in self._recipe.detectors or []]
+        )
         state = "calibrated" if self.calibration else "fitted" if self._fit else "not fitted"
         return f"DetectorSuite({names or ''}, alpha={self.alpha}, {state})"
 
@@ -90,7 +97,7 @@ class DetectorSuite:
     ) -> None:
         """Add a batch of reference rows for the next `fit`. Memory does not grow with them."""
         rows = self._reference_rows(features, labels, **outputs)
-        self._reference = add_rows(self._reference, self._wanted, rows, self._as_head(head))
+        self._reference = add_rows(self._reference, self._recipe, rows, self._as_head(head))
 
     @exact()
     def merge(self, other: "DetectorSuite") -> None:
@@ -118,16 +125,16 @@ class DetectorSuite:
             labels: Their classes, which may have gaps.
             head: The final `nn.Linear`, or its `(weight, bias)`.
             across_ranks: Fit on the rows of every `torch.distributed` rank. All must call this.
-            outputs: `logits=`, `variances=` or `members=`.
+            outputs: `logits=`, `variances=`, `members=` or `views=`.
         """
         reference = self._reference
         head = self._as_head(head) or (reference.head if reference else None)
         if any(given is not None for given in (features, *outputs.values())):
             rows = self._reference_rows(features, labels, **outputs)
-            choose(self._wanted, rows, head is not None)
-            reference = add_rows(reference, self._wanted, rows, head)
+            choose(self._recipe, rows, head is not None)
+            reference = add_rows(reference, self._recipe, rows, head)
         with distributed.alone(not across_ranks):
-            self._fit = fit_reference(reference, self._wanted, self._rule, head)
+            self._fit = fit_reference(reference, self._recipe, head)
         self._reference = self.profile = self.provenance = None
         return self
 
@@ -138,7 +145,13 @@ class DetectorSuite:
 
         `labels` are only for detectors with `fit_temperature=True`.
         """
-        fit = fit_of(self)
+        fit = self._fit_for(outputs)
+        if fit.detectors.keys() != self.detectors.keys():
+            warnings.warn(
+                "Rows without views cannot calibrate the detectors that read those, so the suite "
+                "has dropped them. To keep them, give the callback `calibration_data=`.",
+                stacklevel=2,
+            )
         rows = fit.conform(as_rows(fit.example.task, features, labels, **outputs))
         self._fit = fit.calibrated(per_row(fit.score(rows, checked=True)), rows)
         return self
@@ -148,18 +161,21 @@ class DetectorSuite:
 
         For segmentation each score is a map, and the other methods judge its mean.
         """
-        return _score(fit_of(self), features, outputs)
+        return _score(self._fit_for(outputs), features, outputs)
 
     def p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
     ) -> Tensor:
         """The conformal p-value of each row. An ID row's is at most `a` with probability `a`."""
-        fit = fit_of(self)
+        fit = self._fit_for(outputs)
         return fit.p_value(_one_score(fit, detector, features, outputs), detector)
 
-    def p_value_of(self, scores: Tensor, detector: str = COMBINED) -> Tensor:
-        """The p-values of what `score` gave, which saves scoring twice."""
-        return fit_of(self).p_value(scores, detector)
+    def p_value_of(self, scores: Tensor, detector: str = COMBINED, views: bool = False) -> Tensor:
+        """The p-values of what `score` gave, which saves scoring twice.
+
+        Say `views=True` for scores that were made with the views, as the callback's are.
+        """
+        return self._fit_for({"views": views}).p_value(scores, detector)
 
     def is_ood(
         self,
@@ -176,7 +192,7 @@ class DetectorSuite:
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
     ) -> Tensor:
         """One p-value for the claim that this set is distributed as the calibration rows are."""
-        fit = fit_of(self)
+        fit = self._fit_for(outputs)
         scores = _one_score(fit, detector, features, outputs)
         return drift_p_value(scores, fit.calibration_of(detector))
 
@@ -197,6 +213,9 @@ class DetectorSuite:
             detectors: The classes of any detectors or combiner of your own in it, or instances.
         """
         return from_tree(cls, storage.read(path), detectors)
+
+    def _fit_for(self, outputs: dict[str, Any]) -> Fit:
+        return fit_of(self) if outputs.get("views") else fit_of(self).without_views()
 
     def _as_head(self, head: Any) -> Head | None:
         return None if head is None else Head.of(head, task_named(self.task).softmax)
@@ -239,12 +258,12 @@ def with_fit(suite: S, fit: Fit) -> S:
 
 
 def as_tree(suite: DetectorSuite) -> schema.SavedSuite:
-    wanted = suite._wanted
+    wanted = suite._recipe.detectors
     return {
         "alpha": suite.alpha,
         "task": suite.task,
         "wanted": [schema.save_component(each) for each in wanted] if wanted else None,
-        "rule": schema.save_component(suite._rule),
+        "rule": schema.save_component(suite._recipe.rule),
         "fit": schema.save_fit(fit_of(suite)),
         "profile": suite.profile.state() if suite.profile else None,
         "provenance": suite.provenance,

@@ -14,6 +14,7 @@ from lightning_ood.model.batches import usual_targets
 from lightning_ood.model.layout import Layout, Reading
 from lightning_ood.model.trace import Prediction, Trace
 from lightning_ood.rows import ABSENT, Rows
+from lightning_ood.statistics.sampling import SMALL_BANK
 from lightning_ood.tasks.targets import LABELS_HINT, Clues, Targets
 
 TASKS: dict[str, "Task"] = {}
@@ -115,21 +116,17 @@ class Task:
     # Detectors
 
     def default_detectors(self, available: Collection[str]) -> list[Detector]:
-        """Those that lack what they need are left out. `docs/detectors.md` has the figures."""
+        """Those of novelty. Any that lack what they need are left out."""
         if "features" not in available:
             return [detectors.MaxLogit(), detectors.Entropy()]
-        if "labels" not in available and "logits" not in available:
-            return [detectors.KNN(), detectors.Mahalanobis(0.05, tail_only=True)]
-        labelled = "labels" in available
-        return [
-            detectors.RelativeMahalanobisPlusPlus(0.05)
-            if labelled
-            else detectors.MahalanobisPlusPlus(0.05),
-            detectors.KNN(),
-            detectors.NCI(),
-            self.confidence_detector(),
-            detectors.FeatureNorm(tail_only=True),
-        ]
+        nearest = detectors.KNN(bank_size=SMALL_BANK)
+        if "labels" in available:
+            gaussian: Detector = detectors.RelativeMahalanobisPlusPlus(0.05)
+        elif "logits" in available:
+            gaussian = detectors.MahalanobisPlusPlus(0.05)
+        else:
+            return [nearest]
+        return [gaussian, nearest, detectors.FDBD(), self.confidence_detector()]
 
     def confidence_detector(self) -> Detector:
         return detectors.GEN()

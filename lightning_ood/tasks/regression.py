@@ -13,6 +13,7 @@ from lightning_ood.model.batches import FORWARD_HINT, last_key
 from lightning_ood.model.layout import Layout, Reading
 from lightning_ood.model.trace import Prediction, Trace
 from lightning_ood.rows import Rows
+from lightning_ood.statistics.sampling import SMALL_BANK
 from lightning_ood.tasks.base import Task
 from lightning_ood.tasks.targets import Clues, Targets
 
@@ -68,7 +69,8 @@ class Regression(Task):
     def default_detectors(self, available: Collection[str]) -> list[Detector]:
         if "features" not in available:
             return super().default_detectors(available)
-        return [Mahalanobis(0.01), KNN(normalize=False), Entropy(influence=0)]
+        nearest = KNN(normalize=False, bank_size=SMALL_BANK)
+        return [Mahalanobis(0.01), nearest, Entropy(influence=0)]
 
     def disagreement(self, members: Tensor) -> Tensor:
         return split_variance(members).epistemic

@@ -38,7 +38,7 @@ def test_logs_what_the_suite_and_scikit_learn_give(capsys):
     assert_scores_match(ood.scores["far"], model, FAR)
     assert_scores_match(ood.scores["far"], model, FAR, ood.suite, ["combined"])
     z, far, predicted = model.features(TEST[0]), model.features(FAR), model(TEST[0]).argmax(1)
-    profile = CredibilityProfile.fit(model.features(TRAIN[0]), TRAIN[1], head=model.net[-1])
+    profile = CredibilityProfile.fit(*TRAIN)
     scores = torch.cat([ood.scores[name]["knn"] for name in ("id", "far")])
     expected = {
         "far/knn/auroc": roc_auc_score([0] * 77 + [1] * 53, scores),
@@ -46,9 +46,9 @@ def test_logs_what_the_suite_and_scikit_learn_give(capsys):
         "far/flagged": ood.suite.is_ood(far).float().mean(),
         "id/flagged": ood.suite.is_ood(z).float().mean(),
         "id/drift_p_value": ood.suite.drift_p_value(z),
-        "id/creds": profile.evaluate(z, predicted).score.overall,
-        "id/creds_labelled": profile.evaluate(z, TEST[1]).score.overall,
-        "far/creds": profile.evaluate(far, model(FAR).argmax(1)).score.overall,
+        "id/creds": profile.evaluate(TEST[0], predicted).score.overall,
+        "id/creds_labelled": profile.evaluate(TEST[0], TEST[1]).score.overall,
+        "far/creds": profile.evaluate(FAR, model(FAR).argmax(1)).score.overall,
         "id/combined/aurc": F.aurc(ood.scores["id"]["combined"], predicted != TEST[1]),
     }
     for key, value in expected.items():
@@ -143,3 +143,14 @@ def test_an_ordinary_run_warns_of_nothing():
         for w in caught
         if "site-packages/lightning/" not in w.filename and "site-packages/torch/" not in w.filename
     ]
+
+
+@pytest.mark.parametrize("importance", ["head", [1.0] * 16])
+def test_weights_for_the_features_put_the_profile_on_the_features(importance):
+    ood = OODCallback(feature_importance=importance)
+    fitter, model = fit(ood)
+    (logged,) = fitter.test(model, loader(*TEST))
+    z, head = model.features(TRAIN[0]), model.net[-1]
+    profile = CredibilityProfile.fit(z, TRAIN[1], importance, head=head)
+    expected = profile.evaluate(model.features(TEST[0]), TEST[1]).score.overall
+    assert logged["ood_test/id/creds_labelled"] == pytest.approx(float(expected), abs=1e-4)

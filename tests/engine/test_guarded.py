@@ -34,7 +34,7 @@ def test_gives_the_output_and_the_suites_verdict(served):
     for each in (guarded, deepcopy(guarded), pickle.loads(pickle.dumps(guarded))):
         output, p_value, is_ood = each(TEST[0])
         assert output.equal(model(TEST[0]))
-        assert p_value.equal(suite.p_value(model.features(TEST[0])))
+        assert p_value.equal(suite.p_value(model.features(TEST[0]), views={"input": TEST[0]}))
         assert is_ood.equal(p_value <= 0.2)
     assert not hooks_on(model)
 
@@ -92,7 +92,7 @@ def test_follows_a_cast_or_a_device_but_keeps_its_precision(served):
 def test_threads_never_see_each_others_rows(served, compiled):
     model, suite = served
     batches = [blobs(5 + seed % 7, seed)[0] * (1 + seed % 3) for seed in range(200)]
-    expected = [suite.p_value(model.features(x)) for x in batches]
+    expected = [suite.p_value(model.features(x), views={"input": x}) for x in batches]
     if compiled:
         model.net = torch.compile(model.net, backend="eager")
         model(FAR)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.benchmarks.scenarios import image_encoder, load_fashion
+from tests.benchmarks.quality.feature_scenarios import image_encoder, load_fashion
 
 
 def features(rows, width, classes, device):

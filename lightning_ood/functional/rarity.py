@@ -1,0 +1,44 @@
+"""Scores of any scale as evidence: minus the log of the share of ID rows that score as high."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_KNOTS = 64
+_TAIL = 0.1
+
+
+class Rarity(NamedTuple):
+    """For each of several scores, its quantiles on ID rows and the scale of its top tenth."""
+
+    knots: Tensor
+    """`[scores, knots]`, rising."""
+    levels: Tensor
+    """The evidence at each knot."""
+    scales: Tensor
+
+    @classmethod
+    def fit(cls, scores: Tensor) -> "Rarity":
+        """From `[scores, rows]`, each of which must vary."""
+        ordered, count = scores.sort(1).values, scores.shape[1]
+        below_tail = count - max(round(_TAIL * count), min(5, count // 2))
+        ranks = torch.linspace(0, below_tail - 1, _KNOTS, device=scores.device).round().long()
+        knots = ordered[:, ranks]
+        scales = (ordered[:, below_tail:] - knots[:, -1:]).mean(1, keepdim=True)
+        scales = scales.maximum(ordered.std(1, keepdim=True) / 100).clamp_min(1e-30)
+        # Tied knots would make a step, which rounding could put a row on either side of.
+        spacing = 1e-4 * scales * torch.arange(_KNOTS, device=scores.device)
+        return cls(knots + spacing, -(1 - ranks.to(scores) / count).log(), scales)
+
+    def evidence(self, scores: Tensor, heavy_tail: bool) -> Tensor:
+        """Of `[scores, rows]`. It keeps rising past all ID rows, so gross outliers stay ordered.
+
+        Past the last knot the tail is exponential or, if heavy, generalised Pareto with shape 1/2.
+        """
+        upper = torch.searchsorted(self.knots, scores.contiguous()).clamp(1, len(self.levels) - 1)
+        low, high = self.knots.gather(1, upper - 1), self.knots.gather(1, upper)
+        share = ((scores - low) / (high - low)).clamp(0, 1)
+        excess = (scores - self.knots[:, -1:]).clamp_min(0) / self.scales
+        tail = 2 * (excess / 2).log1p() if heavy_tail else excess
+        return self.levels[upper - 1].lerp(self.levels[upper], share) + tail

@@ -1,0 +1,114 @@
+"""From a layer's feature maps or tokens, or the model's input, to one short vector a row."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from lightning_ood.model.batches import first_tensor
+
+_ORDERS = 3
+_SPANS = 8
+
+
+class Padding:
+    """Which positions of a batch's sequences are real, from whatever the forward pass has shown.
+
+    Attributes:
+        named: Masks `[rows, positions]` and lengths `[rows]` that came under a usual name.
+        implied: The mask that the input's own values imply, for want of those.
+    """
+
+    def __init__(self) -> None:
+        self.named: list[Tensor] = []
+        self.implied: Tensor | None = None
+
+    def real(self, sequences: Tensor) -> Tensor | None:
+        """For `[rows, positions, channels]`."""
+        rows, positions = sequences.shape[:2]
+        for mark in (*self.named, self.implied):
+            if mark is not None and mark.shape in ((rows,), (rows, positions)):
+                mark = mark.to(sequences.device)
+                return mark if mark.ndim == 2 else _within(mark, positions)
+        return None
+
+
+def _within(lengths: Tensor, positions: int) -> Tensor:
+    return torch.arange(positions, device=lengths.device) < lengths[:, None]
+
+
+def between_padding(sequences: Tensor, value: float) -> Tensor:
+    """All but the leading and trailing positions of `[rows, positions, channels]` with `value`."""
+    other = (sequences != value).any(2)
+    return (other.cumsum(1) > 0) & (other.flip(1).cumsum(1).flip(1) > 0)
+
+
+def unpacked(output: Any) -> tuple[Tensor | None, Tensor | None]:
+    """A module's first tensor and, if that packs sequences of several lengths, their mask."""
+    first = output[0] if type(output) in (tuple, list) and output else output
+    if isinstance(first, PackedSequence):
+        values, lengths = pad_packed_sequence(first, batch_first=True)
+    elif isinstance(first, Tensor) and first.is_nested:  # As inside `nn.TransformerEncoder`.
+        values, lengths = (
+            first.to_padded_tensor(0.0),
+            torch.tensor([len(x) for x in first.unbind()]),
+        )
+    else:
+        return first_tensor(output), None
+    return values, _within(lengths.to(values.device), values.shape[1])
+
+
+def mean_over(positions: Tensor, real: Tensor | None = None) -> Tensor:
+    """Of `[rows, positions, channels]`, in at least single precision."""
+    dtype = torch.promote_types(positions.dtype, torch.float32)
+    if real is None:
+        return positions.sum(1, dtype=dtype) / max(positions.shape[1], 1)
+    total = positions.where(real[..., None], 0).sum(1, dtype=dtype)
+    return total / real.sum(1, keepdim=True).clamp_min(1)
+
+
+def describe_image(images: Tensor) -> Tensor:
+    """Each channel's mean, and the texture of their mean, for `[rows, channels, ...]`."""
+    grey = images.mean(1)[..., None]
+    return torch.cat([images.flatten(2).mean(2), _texture(grey, None)], 1)
+
+
+def describe_series(series: Tensor, real: Tensor | None) -> Tensor:
+    """Each channel's mean in a few spans of time, and its texture, for `[rows, time, channels]`."""
+    real = torch.ones_like(series[..., 0], dtype=torch.bool) if real is None else real
+    span = (real.cumsum(1) - 1).clamp_min(0) * _SPANS // real.sum(1, keepdim=True).clamp_min(1)
+    members = one_hot(span, _SPANS).bool() & real[..., None]
+    means = [mean_over(series, each) for each in members.unbind(2)]
+    return torch.cat([*means, _texture(series, real)], 1)
+
+
+def _texture(signal: Tensor, real: Tensor | None) -> Tensor:
+    """The log of how much `[rows, ..., channels]` varies: overall, and in its differences.
+
+    Higher differences weigh finer detail, which noise adds and blur removes. Their mean absolute
+    and root mean square sizes differ by how much of that detail lies in a few sharp edges.
+    """
+
+    def mean(values: Tensor, real: Tensor | None) -> Tensor:
+        return mean_over(values.flatten(1, -2), real)
+
+    level = mean(signal, real)
+    sizes = [mean((signal.flatten(1, -2) - level[:, None]).square_(), real).sqrt()]
+    floor = 1e-4 * (sizes[0] + level.abs()) + 1e-12  # So that rounding is no texture.
+    for axis in range(1, signal.ndim - 1):
+        steps, counted = signal, real
+        for _ in range(_ORDERS):
+            steps = steps.diff(dim=axis) if steps.shape[axis] > 1 else torch.zeros_like(steps)
+            if counted is not None and counted.shape[1] > 1:
+                counted = counted[:, 1:] & counted[:, :-1]
+            sizes += [mean(steps.abs(), counted), mean(steps.square(), counted).sqrt()]
+    return torch.cat([(size + floor).log() for size in sizes], 1)
+
+
+def folded(vectors: Tensor, width: int | None) -> Tensor:
+    """With at most `width` columns, each the sum of several, so that a change in any shows."""
+    if width is None or vectors.shape[1] <= width:
+        return vectors
+    return pad(vectors, (0, -vectors.shape[1] % width)).unflatten(1, (-1, width)).sum(1)

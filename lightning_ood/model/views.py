@@ -1,0 +1,181 @@
+"""Choosing where else to read a model than at its head: the input, and stages over its depth."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from lightning_ood.model.hints import Hints
+from lightning_ood.model.hooks import ancestors
+from lightning_ood.model.layout import Layout, View
+from lightning_ood.model.trace import Arrival, Step, Trace
+from lightning_ood.private import plain_name
+from lightning_ood.rows import INPUT
+
+_PARTS = 4
+_MAX_WIDTH = 512
+_TABLE_COLUMNS, _SERIES_VALUES = 100, 2048
+
+
+def locate_views(layout: Layout, trace: Trace, rows: int, hints: Hints) -> None:
+    """Fill in the named views or, without names, the default ones."""
+    given = _input_view(trace, rows, layout.outputs)
+    layout.padding = _padding(trace, rows, given)
+    if hints.views is None:
+        found = {step.name: view for step, view in _stages(layout, trace, rows)}
+        layout.views = found if given is None else {INPUT: given} | found
+        for view in layout.views.values():
+            view.max_width = _MAX_WIDTH
+    for name in hints.views or ():
+        if (named := given if name == INPUT else _named_view(trace, rows, name)) is None:
+            raise ValueError(
+                f"The view {name!r} has no floating-point tensor with a row for each input. Name "
+                "a module that returns one; for token ids, their embedding."
+            )
+        layout.views[name] = named
+    if given is not None and given.form == "flat" and given.ndim == 2:
+        columns = _first_numbers(trace).shape[1]
+        if columns <= _MAX_WIDTH and hints.profile_width in (None, columns):
+            layout.views[INPUT], layout.profiled = given, INPUT
+
+
+def _first_numbers(trace: Trace) -> Tensor:
+    return next(each.tensor for each in trace.arrivals if each.is_numeric)
+
+
+def _named_view(trace: Trace, rows: int, name: str) -> View | None:
+    step = next((each for each in trace.steps if each.name == plain_name(name)), None)
+    return step and _output_view(trace, rows, step)
+
+
+def _output_view(trace: Trace, rows: int, step: Step) -> View | None:
+    axis = 0 if step.packed else _row_axis(trace, rows, step.name, step.shape)
+    if axis is None or not step.is_floating or len(step.shape) <= axis + 1 > 1:
+        return None
+    if len(step.shape) <= 2:
+        return View(step.name, "flat", len(step.shape))
+    channels = -1 if axis or step.packed else trace.channel_axis(step.name, step.shape)
+    return View(step.name, "pooled", len(step.shape), axis, channels or _usual_channels(step.shape))
+
+
+def _usual_channels(shape: Sequence[int]) -> int:
+    return -1 if len(shape) == 3 else 1
+
+
+def _row_axis(trace: Trace, rows: int, name: str, shape: Sequence[int]) -> int | None:
+    """0, or 1 for sequences that come time first. None if neither fits, or it cannot be told."""
+
+    def is_time_first(module: nn.Module) -> bool:
+        return any(getattr(part, "batch_first", True) is False for part in module.modules())
+
+    fitting = [axis for axis, size in enumerate(shape[: 1 + (len(shape) <= 3)]) if size == rows]
+    if len(fitting) == 2 and len(shape) == 3 and is_time_first(trace.modules[""]):
+        return 1 if getattr(trace.modules[name], "batch_first", True) is False else None
+    return fitting[0] if fitting else None
+
+
+def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
+    """The stem, then the outermost module that ends in each further part of the depth.
+
+    Depth counts layers with weights. An outermost module ends on the trunk, not inside a residual
+    branch, and the last of those at one depth comes after the activation.
+    """
+    usable = _usable_steps(layout, trace, rows)
+    if not usable:
+        return []
+
+    def outermost(first: float, last: float) -> list[tuple[Step, View]]:
+        within = [each for each in usable if first < each[0].depth <= last]
+        levels = [sum(n in trace.calls for n in ancestors(step.name)) for step, _ in within]
+        return [each for each, level in zip(within, levels, strict=True) if level == min(levels)]
+
+    deepest = usable[-1][0].depth
+    stem = outermost(0, max(usable[0][0].depth, deepest / _PARTS))[0][0].depth
+    ends = [0, *(stem + (deepest - stem) * part / _PARTS for part in range(_PARTS + 1))]
+    return [found[-1] for ends in pairwise(ends) if (found := outermost(*ends))]
+
+
+def _usable_steps(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
+    """The first calls of modules that lead from the input towards the features."""
+    ends = [s for s in trace.steps if s.name == layout.layer or (s.name, s.call) in layout.heads]
+    steps = trace.steps[: trace.steps.index(ends[-1])] if ends else trace.steps
+    if layout.layer is None and not ends and layout.outputs:  # A segmenter's logits are no stage.
+        steps = [step for step in steps if step.depth < trace.depth]
+    last_depth = steps[-1].depth if steps else 0
+    usable, length = [], _padded_length(layout, trace, rows)
+    for step in steps:
+        if step.call or not (step.name and step.depth and step.from_input):
+            continue
+        if step.name in (INPUT, *layout.calls) or (view := _output_view(trace, rows, step)) is None:
+            continue
+        channels = step.shape[view.channels] if view.form == "pooled" else step.shape[1:].numel()
+        positions = step.shape.numel() // (rows * channels)
+        are_features = positions == 1 and step.depth == last_depth
+        keeps_padding = length and view.form == "pooled" and positions != length and not step.packed
+        if channels > 1 and not are_features and not keeps_padding:
+            usable.append((step, view))
+    return usable
+
+
+def _padded_length(layout: Layout, trace: Trace, rows: int) -> int | None:
+    """How many positions the batch's sequences have, if some of those may be padding."""
+    masks = [mark for mark in trace.marks if mark.ndim == 2]
+    if masks or layout.padding is None:
+        return masks[0].shape[1] if masks else None
+    sequences = next(each for each in trace.arrivals if each.name == layout.padding.module)
+    return layout.padding.as_sequences(sequences.tensor).shape[1]
+
+
+def _innermost(trace: Trace, first: Arrival) -> str:
+    """The last module to get that same tensor, which runs whichever of them a step calls."""
+    same = [each for each in trace.arrivals if each.source is first.source]
+    return [each for each in same if each.tensor.allclose(first.tensor, 0, 0, True)][-1].name
+
+
+def _input_view(trace: Trace, rows: int, outputs: int) -> View | None:
+    """The first tensor of numbers that the model gets, read as its first layer reads it."""
+    first = next((each for each in trace.arrivals if each.is_numeric), None)
+    if first is None:
+        return None
+    name, shape = _innermost(trace, first), first.tensor.shape
+    layer = trace.first_layer
+    if (axis := _row_axis(trace, rows, name, shape)) is None or len(shape) <= axis + 1 > 1:
+        return None
+    widths = (getattr(layer, each, None) for each in ("in_features", "in_channels", "input_size"))
+    width, values = next(filter(None, widths), None), shape.numel() // rows
+    slides = hasattr(layer, "kernel_size") or isinstance(layer, nn.RNNBase) or bool(trace.marks)
+    if not axis and (values == width or (len(shape) <= 2 and not slides)):
+        # A network for two classes keeps next to nothing of its input, however wide that is.
+        return View(name, "flat", len(shape), leads=values <= _TABLE_COLUMNS or outputs <= 2)
+    order = (1, -1) if hasattr(layer, "kernel_size") else (-1, 1)
+    fitting = [each for each in order if shape[each] == width and len(shape) > 2]
+    if len(shape) == 2 or (len(shape) == 3 and width == 1 and not fitting):
+        channels = 0
+    else:
+        channels = -1 if axis else (fitting or sorted(order, key=lambda each: shape[each]))[0]
+    is_series = len(shape) - (channels != 0) == 2
+    leads = is_series and values <= _SERIES_VALUES
+    return View(name, "series" if is_series else "image", len(shape), axis, channels, leads=leads)
+
+
+def _padding(trace: Trace, rows: int, given: View | None) -> View | None:
+    """Where token ids, or series that end in zeros, show their own padding."""
+    layer, last = trace.first_layer, trace.arrivals[-1] if trace.arrivals else None
+    if isinstance(layer, nn.Embedding) and last is not None and last.tensor.ndim == 2:
+        if (axis := _row_axis(trace, rows, last.name, last.tensor.shape)) is None:
+            return None
+        ids = last.tensor.movedim(axis, 0)
+        value = _repeated_end(ids) if layer.padding_idx is None else layer.padding_idx
+        return View(last.name, "series", 2, axis, 0, pad=value)
+    if given is None or given.form != "series":
+        return None
+    series = given.as_sequences(_first_numbers(trace))
+    padded = trace.marks or (series[:, [0, -1]] == 0).all(2).any()
+    return replace(given, pad=0) if padded else None
+
+
+def _repeated_end(ids: Tensor) -> int:
+    """The id that sequences most often end in twice over, which no text does. By default 0."""
+    ends = ids[:, -1][(ids[:, -2:] == ids[:, -1:]).all(1)]
+    return int(ends.cpu().mode().values) if len(ends) and ids.shape[1] > 1 else 0

@@ -1,0 +1,55 @@
+"""Which detectors a suite has when the user names none. `docs/detectors.md` gives the reasons."""
+
+from collections.abc import Collection
+
+from lightning_ood.detectors import (
+    KNN,
+    Detector,
+    FeatureNorm,
+    MahalanobisPlusPlus,
+    MutualInformation,
+)
+from lightning_ood.detectors.catalogue import resolve
+from lightning_ood.rows import INPUT, Rows
+from lightning_ood.statistics.sampling import SMALL_BANK
+
+# The influence of evidence of shift, where that of novelty has 1.
+_LEADING, _SUPPORTING, _GROSS_ONLY = 10.0, 0.3, 0.01
+_NARROWEST_NETWORK = 64
+
+
+def default_detectors(rows: Rows, available: Collection[str], input_leads: bool) -> list[Detector]:
+    """The task's detectors of novelty, then one of shift for each view.
+
+    Args:
+        input_leads: The input is a few measurements, which say more than the network keeps of them.
+    """
+    novelty = rows.task.default_detectors(available)
+    usable = [each for each in (*novelty, MutualInformation()) if not each.lacks(available)]
+    shift: list[Detector] = []
+    if "features" in rows and "logits" in available:
+        # The others see only directions, or take huge activations for confidence.
+        shift.append(FeatureNorm(influence=_GROSS_ONLY, evidence="shift"))
+    elif "features" in rows and rows.task.has_logits:
+        is_table = rows.features.shape[1] < _NARROWEST_NETWORK and not rows.views
+        shift.append(_nearest_row("shift_features", None, is_table))
+    for view in rows.views:
+        name = f"shift_{view}"
+        shift.append(
+            _nearest_row(name, view, input_leads)
+            if view == INPUT
+            else MahalanobisPlusPlus(0.01, name=name, view=view, influence=_SUPPORTING)
+        )
+    return resolve((usable or novelty) + shift)
+
+
+def _nearest_row(name: str, view: str | None, leads: bool) -> Detector:
+    return KNN(
+        normalize=False,
+        whiten=True,
+        bank_size=SMALL_BANK,
+        name=name,
+        view=view,
+        evidence="shift",
+        influence=_LEADING if leads else _SUPPORTING,
+    )
