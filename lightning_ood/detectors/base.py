@@ -57,6 +57,11 @@ class Detector(Component, ABC):
         Other detectors share them, so they must not be changed.
         """
 
+    @property
+    def least_spread(self) -> float:
+        """How much fresh ID rows' scores vary at the least, even if the reference's do not."""
+        return 0.0
+
     @abstractmethod
     def score(self, rows: Rows) -> Tensor:
         """`[N]` finite scores."""

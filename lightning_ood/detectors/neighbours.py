@@ -57,6 +57,11 @@ class KNN(_Searching):
     def index(self) -> Index:
         return Index(self.points, self.half_norms, self.sketch)
 
+    @property
+    def least_spread(self) -> float:
+        """A reference of near copies, such as video frames, lies at no distance from itself."""
+        return 0.02 * float((-2 * self.half_norms).median().sqrt())
+
     def statistics(self) -> dict[str, Statistic]:
         moments = Moments("unit_features" if self.normalize else "features", spread="pooled")
         return super().statistics() | ({"moments": moments} if self.whiten else {})

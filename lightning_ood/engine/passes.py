@@ -61,7 +61,7 @@ class Engine(NamedTuple):
         ):
             targets = _without(as_targets(found), {options.ignore_index, options.ood_label})
         model = self.runtime.model
-        return self.reader(discover(model, lambda: self.forward(batch), batch, targets, hints))
+        return self.reader(discover(model, self.forward, batch, targets, hints))
 
     def probe_source(self, source: Source, task: str | None = None) -> Reader:
         """The same layout on every rank, even one without rows."""

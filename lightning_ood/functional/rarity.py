@@ -19,26 +19,27 @@ class Rarity(NamedTuple):
     scales: Tensor
 
     @classmethod
-    def fit(cls, scores: Tensor) -> "Rarity":
-        """From `[scores, rows]`, each of which must vary."""
+    def fit(cls, scores: Tensor, least_scales: Tensor | None = None) -> "Rarity":
+        """From `[scores, rows]`."""
         ordered, count = scores.sort(1).values, scores.shape[1]
         below_tail = count - max(round(_TAIL * count), min(5, count // 2))
         ranks = torch.linspace(0, below_tail - 1, _KNOTS, device=scores.device).round().long()
         knots = ordered[:, ranks]
         scales = (ordered[:, below_tail:] - knots[:, -1:]).mean(1, keepdim=True)
         scales = scales.maximum(ordered.std(1, keepdim=True) / 100).clamp_min(1e-30)
+        scales = scales if least_scales is None else scales.maximum(least_scales)
         # Tied knots would make a step, which rounding could put a row on either side of.
-        spacing = 1e-4 * scales * torch.arange(_KNOTS, device=scores.device)
+        spacing = 1e-3 * scales * torch.arange(_KNOTS, device=scores.device)
         return cls(knots + spacing, -(1 - ranks.to(scores) / count).log(), scales)
 
     def evidence(self, scores: Tensor, heavy_tail: bool) -> Tensor:
         """Of `[scores, rows]`. It keeps rising past all ID rows, so gross outliers stay ordered.
 
-        Past the last knot the tail is exponential or, if heavy, generalised Pareto with shape 1/2.
+        Past the last knot the tail is exponential or, if heavy, generalised Pareto with shape 1/4.
         """
         upper = torch.searchsorted(self.knots, scores.contiguous()).clamp(1, len(self.levels) - 1)
         low, high = self.knots.gather(1, upper - 1), self.knots.gather(1, upper)
         share = ((scores - low) / (high - low)).clamp(0, 1)
         excess = (scores - self.knots[:, -1:]).clamp_min(0) / self.scales
-        tail = 2 * (excess / 2).log1p() if heavy_tail else excess
+        tail = 4 * (excess / 4).log1p() if heavy_tail else excess
         return self.levels[upper - 1].lerp(self.levels[upper], share) + tail

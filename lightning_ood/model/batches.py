@@ -100,6 +100,13 @@ def cloned(batch: Any) -> Any:
     return apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
 
 
+def first_rows(batch: Any, rows: int, count: int) -> Any:
+    """With the first `count` entries of each tensor that has `rows`."""
+    return apply_to_collection(
+        batch, Tensor, lambda t: t[:count] if t.shape[:1] == (rows,) else t, allow_frozen=True
+    )
+
+
 def usual_targets(batch: Any) -> Any:
     """The second item, or the entry under a usual key; None in an unlabelled batch."""
     if isinstance(batch, Mapping):

@@ -1,12 +1,14 @@
 """Finding a model's task, head and features from one batch. It checks, and never guesses."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_ood.model.batches import FORWARD_HINT, first_tensor, last_key
+from lightning_ood.model.batches import FORWARD_HINT, first_rows, first_tensor, last_key
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
@@ -21,8 +23,10 @@ _PREDICTION_KEYS = ("logits", "out", "mean", "mu", "loc", "embeddings", "last_hi
 
 
 def discover(
-    model: nn.Module, forward: Callable[[], Any], batch: Any, targets: Tensor | None, hints: Hints
+    model: nn.Module, run: Callable[[Any], Any], batch: Any, targets: Tensor | None, hints: Hints
 ) -> Layout:
+    """`run(batch)` gives the model's output."""
+    forward = partial(run, batch)
     trace = Trace(model, forward, batch, hints.check(model))
     if not trace.outputs:
         raise ValueError(f"The model returned no tensor with rows. {FORWARD_HINT}")
@@ -39,11 +43,27 @@ def discover(
     task.locate(layout, prediction, trace)
     if not task.dense:
         _locate_features(layout, trace, prediction)
-    rows = len(prediction.values)
     layout.outputs = 0 if isinstance(task, Embedding) else prediction.values.shape[1:].numel()
-    locate_views(layout, trace, rows, hints)
+    locate_views(layout, *_unmistakable(trace, len(prediction.values), run, batch), hints)
     layout.entries = [name for name in layout.route if name in trace.entries]
     return _confirmed(layout, model, forward, batch, hints)
+
+
+def _unmistakable(
+    trace: Trace, rows: int, run: Callable[[Any], Any], batch: Any
+) -> tuple[Trace, int]:
+    """A trace and its rows, with fewer of those if sequences are as long as the batch is large."""
+    shapes = [step.shape for step in trace.steps if len(step.shape) == 3]
+    sizes = {size for shape in shapes for size in shape}
+    fewer = next((count for count in range(rows - 1, 1, -1) if count not in sizes), None)
+    if fewer and any(shape[0] == shape[1] == rows for shape in shapes):
+        part = first_rows(batch, rows, fewer)
+        # A batch that cannot be cut like this is taken to have its rows first throughout.
+        with suppress(RuntimeError, ValueError, IndexError):
+            shorter = Trace(trace.modules[""], partial(run, part), part, trace.named_heads)
+            if len(_prediction(shorter).values) == fewer:
+                return shorter, fewer
+    return trace, rows
 
 
 def _prediction(trace: Trace) -> Prediction:

@@ -28,6 +28,8 @@ class View:
     """The axis of the rows, which is 1 where time comes first."""
     channels: int = 0
     """The axis of the channels once the rows are first, or 0 where there is no such axis."""
+    width: int = 0
+    """Of a flat input. One of another width is a series after all, and is cut or padded to this."""
     max_width: int | None = None
     leads: bool = False
     """It is an input of a few measurements, which say more than the network keeps of them."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lightning_ood.checks import as_float, require_choice
 from lightning_ood.functional.numerics import exact
@@ -220,6 +221,7 @@ def _summary(
         values = as_float(values, "the input")
     if view.form == "flat":
         vectors = values.reshape(values.shape[0], -1)
+        vectors = pad(vectors, (0, view.width - vectors.shape[1])) if view.width else vectors
     elif view.form == "image":
         images = values.movedim(view.channels, 1) if view.channels else values[:, None]
         vectors = pooling.describe_image(images)

@@ -34,14 +34,9 @@ def locate_views(layout: Layout, trace: Trace, rows: int, hints: Hints) -> None:
                 "a module that returns one; for token ids, their embedding."
             )
         layout.views[name] = named
-    if given is not None and given.form == "flat" and given.ndim == 2:
-        columns = _first_numbers(trace).shape[1]
-        if columns <= _MAX_WIDTH and hints.profile_width in (None, columns):
-            layout.views[INPUT], layout.profiled = given, INPUT
-
-
-def _first_numbers(trace: Trace) -> Tensor:
-    return next(each.tensor for each in trace.arrivals if each.is_numeric)
+    is_table = given is not None and given.ndim == 2 and 0 < given.width <= _MAX_WIDTH
+    if given is not None and is_table and hints.profile_width in (None, given.width):
+        layout.views[INPUT], layout.profiled = given, INPUT
 
 
 def _named_view(trace: Trace, rows: int, name: str) -> View | None:
@@ -50,7 +45,9 @@ def _named_view(trace: Trace, rows: int, name: str) -> View | None:
 
 
 def _output_view(trace: Trace, rows: int, step: Step) -> View | None:
-    axis = 0 if step.packed else _row_axis(trace, rows, step.name, step.shape)
+    if not step.shape:
+        return None
+    axis = 0 if step.packed else _row_axis(rows, step.shape)
     if axis is None or not step.is_floating or len(step.shape) <= axis + 1 > 1:
         return None
     if len(step.shape) <= 2:
@@ -63,16 +60,11 @@ def _usual_channels(shape: Sequence[int]) -> int:
     return -1 if len(shape) == 3 else 1
 
 
-def _row_axis(trace: Trace, rows: int, name: str, shape: Sequence[int]) -> int | None:
-    """0, or 1 for sequences that come time first. None if neither fits, or it cannot be told."""
-
-    def is_time_first(module: nn.Module) -> bool:
-        return any(getattr(part, "batch_first", True) is False for part in module.modules())
-
-    fitting = [axis for axis, size in enumerate(shape[: 1 + (len(shape) <= 3)]) if size == rows]
-    if len(fitting) == 2 and len(shape) == 3 and is_time_first(trace.modules[""]):
-        return 1 if getattr(trace.modules[name], "batch_first", True) is False else None
-    return fitting[0] if fitting else None
+def _row_axis(rows: int, shape: Sequence[int]) -> int | None:
+    """0, or 1 for sequences that come time first. None if neither has the rows."""
+    return next(
+        (axis for axis in range(2 if 1 < len(shape) <= 3 else 1) if shape[axis] == rows), None
+    )
 
 
 def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
@@ -140,14 +132,16 @@ def _input_view(trace: Trace, rows: int, outputs: int) -> View | None:
         return None
     name, shape = _innermost(trace, first), first.tensor.shape
     layer = trace.first_layer
-    if (axis := _row_axis(trace, rows, name, shape)) is None or len(shape) <= axis + 1 > 1:
+    if (axis := _row_axis(rows, shape)) is None or len(shape) <= axis + 1 > 1:
         return None
     widths = (getattr(layer, each, None) for each in ("in_features", "in_channels", "input_size"))
     width, values = next(filter(None, widths), None), shape.numel() // rows
-    slides = hasattr(layer, "kernel_size") or isinstance(layer, nn.RNNBase) or bool(trace.marks)
+    slides = width == 1 and isinstance(layer, nn.Conv1d | nn.RNNBase)
+    slides = slides or bool(trace.marks) or values > _SERIES_VALUES * 2
     if not axis and (values == width or (len(shape) <= 2 and not slides)):
         # A network for two classes keeps next to nothing of its input, however wide that is.
-        return View(name, "flat", len(shape), leads=values <= _TABLE_COLUMNS or outputs <= 2)
+        leads = values <= _TABLE_COLUMNS or outputs <= 2
+        return View(name, "flat", len(shape), width=values, leads=leads)
     order = (1, -1) if hasattr(layer, "kernel_size") else (-1, 1)
     fitting = [each for each in order if shape[each] == width and len(shape) > 2]
     if len(shape) == 2 or (len(shape) == 3 and width == 1 and not fitting):
@@ -163,14 +157,14 @@ def _padding(trace: Trace, rows: int, given: View | None) -> View | None:
     """Where token ids, or series that end in zeros, show their own padding."""
     layer, last = trace.first_layer, trace.arrivals[-1] if trace.arrivals else None
     if isinstance(layer, nn.Embedding) and last is not None and last.tensor.ndim == 2:
-        if (axis := _row_axis(trace, rows, last.name, last.tensor.shape)) is None:
+        if (axis := _row_axis(rows, last.tensor.shape)) is None:
             return None
         ids = last.tensor.movedim(axis, 0)
         value = _repeated_end(ids) if layer.padding_idx is None else layer.padding_idx
         return View(last.name, "series", 2, axis, 0, pad=value)
     if given is None or given.form != "series":
         return None
-    series = given.as_sequences(_first_numbers(trace))
+    series = given.as_sequences(next(each.tensor for each in trace.arrivals if each.is_numeric))
     padded = trace.marks or (series[:, [0, -1]] == 0).all(2).any()
     return replace(given, pad=0) if padded else None
 

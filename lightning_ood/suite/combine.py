@@ -55,6 +55,7 @@ class MeanOfScores(Combiner):
         low, median, high, tail = scores.quantile(levels, dim=1, keepdim=True)
         # Quartiles ignore outliers, but collapse under ties and would let that detector rule.
         scales = torch.maximum((high - low) / 1.349, scores.std(1, keepdim=True) / 4)
+        scales = scales.maximum(_least_spreads(detectors, scores))
         influence = scores.new_tensor([[detector.influence] for detector in detectors])
         tail_only = scores.new_tensor([[detector.tail_only] for detector in detectors]).bool()
         self.centres = torch.where(tail_only, tail, median)
@@ -99,7 +100,7 @@ class SumOfEvidence(Combiner):
         self.thresholds = scores.new_tensor([[each.tail_only] for each in detectors]) * math.log(
             100
         )
-        self.of_detectors = list(Rarity.fit(scores))
+        self.of_detectors = list(Rarity.fit(scores, _least_spreads(detectors, scores)))
         self.of_kinds = list(Rarity.fit(self._by_kind(scores)))
 
     def join(self, scores: Tensor) -> dict[str, Tensor]:
@@ -124,6 +125,10 @@ class SumOfEvidence(Combiner):
         )
 
 
+def _least_spreads(detectors: Sequence[Detector], like: Tensor) -> Tensor:
+    return like.new_tensor([[each.least_spread] for each in detectors])
+
+
 COMBINERS: dict[str, type[Combiner]] = {
     kind.default_name(): kind for kind in (SumOfEvidence, MeanOfScores)
 }
@@ -145,13 +150,12 @@ def fit_combiner(
 ) -> Combiner:
     """A copy of `rule` over the detectors whose held-out scores are given, finite and vary."""
 
-    def varies(scores: Tensor) -> bool:
-        return bool(scores.std() > 1e-6 * scores.abs().max())  # False for NaN as well.
+    def varies(detector: Detector) -> bool:
+        scores = held_out[detector.name].double()
+        return bool(scores.std() + detector.least_spread > 1e-6 * scores.abs().max())  # Not NaN.
 
     counted = [
-        each
-        for each in detectors
-        if each.influence > 0 and each.name in held_out and varies(held_out[each.name].double())
+        each for each in detectors if each.influence > 0 and each.name in held_out and varies(each)
     ]
     if len(detectors) == 1 or all(each.tail_only for each in counted):
         return MeanOfScores.of_raw_scores(detectors, device)

@@ -97,6 +97,7 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
             if trial.suits(held_out.view(trial.view)):
                 scores |= detect([trial], held_out, head, example, checked=True)
     reference.release()
+    detectors = [_fitted(detector, reference, head) for detector in detectors]
     example = example.with_logits(head).outputs()
     viewed = {each.view: example.views[each.view] for each in detectors if each.view is not None}
     own = [each for each in detectors if each.view is None]
@@ -108,7 +109,7 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
     if viewed or combiner is None:
         combiner = fit_combiner(recipe.rule, detectors, per_row(scores), example.device)
     return Fit(
-        detectors={detector.name: _fitted(detector, reference, head) for detector in detectors},
+        detectors={detector.name: detector for detector in detectors},
         head=head,
         example=_without_rows(example.replace(views=viewed)),
         combiner=combiner,

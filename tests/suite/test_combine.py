@@ -76,3 +76,49 @@ def test_a_rule_of_your_own_is_fitted_and_saved():
         DetectorSuite.load("own", [Column])
     loaded = DetectorSuite.load("own", [Column, Greatest])
     torch.testing.assert_close(loaded.score(REFERENCE), suite.score(REFERENCE))
+
+
+def evidence(options, standard_scores, reference=REFERENCE):
+    suite = DetectorSuite(columns(*options)).fit(reference)
+    return suite.score(np.array(standard_scores) * SPREAD + MEDIAN)
+
+
+SHIFTING = {"evidence": "shift"}
+
+
+def test_novelty_is_fishers_method_and_combined_sums_the_rarities():
+    rows = np.random.default_rng(0).normal(size=(200, 3)).clip(-1.2, 1.2)
+    found = evidence([{}, {}, SHIFTING | {"influence": 0.25}], rows)
+    p = stats.norm.sf(rows)
+    novelty = stats.combine_pvalues(p[:, :2], axis=1).pvalue
+    np.testing.assert_allclose(found["novelty"], -np.log(novelty), atol=0.3)
+    np.testing.assert_allclose(found["shift"], -np.log(p[:, 2]), atol=0.2)
+    rarities = 0.8 * found["novelty"].exp() + 0.2 * found["shift"].exp()
+    torch.testing.assert_close(found["combined"], rarities.log(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [[{}, {}, {}], [{}, SHIFTING, SHIFTING], [SHIFTING] * 3])
+def test_no_detector_cancels_another_and_gross_outliers_stay_ordered(options):
+    suite = DetectorSuite(columns(*options)).fit(REFERENCE[:3000]).calibrate(REFERENCE[3000:])
+    for column in np.eye(3):
+        rows = np.array([size * column - 1e9 * (1 - column) for size in 10.0 ** np.arange(2, 9)])
+        assert suite.is_ood(rows * SPREAD + MEDIAN, alpha=0.01).all()
+        assert (suite.score(rows * SPREAD + MEDIAN)["combined"].diff() > 0).all()
+
+
+def test_a_score_never_lowers_the_evidence_as_it_rises():
+    rising = np.zeros((2000, 3))
+    rising[:, 0] = np.linspace(-6, 6, 2000)
+    tied = REFERENCE.clone()
+    tied[:, 0] = tied[:, 0].round()
+    for reference in (REFERENCE, tied):
+        assert (evidence([{}, {}, {}], rising, reference)["combined"].diff() >= -1e-6).all()
+
+
+def test_influence_and_tail_only_apply_to_evidence():
+    rows = [[0, 0, 0], [2, 0, 0], [0, 2, 0], [0, 0, 2], [0, 0, 9]]
+    none, heavy, light, within, beyond = evidence(
+        [{"influence": 3}, {}, {"tail_only": True}], rows
+    )["combined"]
+    assert none == within < light < heavy
+    assert beyond > none

@@ -45,3 +45,28 @@ def test_a_pixel_of_no_class_is_named():
     y[17, 2, 3] = 7
     with pytest.raises(ValueError, match="one reads as 7"):
         trainer(OODCallback(reference_data=loader(x[:9], y[:9]))).test(model, loader(x, y))
+
+
+def test_each_image_is_judged_by_its_views_beside_its_pixels():
+    def scenes(count):
+        x = nn.functional.interpolate(torch.rand(count, 3, 2, 2), 8, mode="bilinear")
+        return x, x.argmax(1)
+
+    def u_net(m, x):
+        fine = m.first(x)
+        coarse = nn.functional.interpolate(m.down(fine), scale_factor=2)
+        return m.last(torch.cat([fine, coarse], 1).relu())
+
+    layers = {"first": nn.Conv2d(3, 6, 1), "down": nn.Conv2d(6, 6, 2, 2)}
+    model, (x, y) = Wrapper(u_net, **layers, last=nn.Conv2d(12, 3, 1)), scenes(200)
+    data = {"reference_data": loader(*scenes(300)), "calibration_data": loader(*scenes(300))}
+    ood = OODCallback(ood_data={"bytes": 255 * x}, **data)
+    (logged,) = trainer(ood).test(model, loader(x, y))
+    assert logged["ood_test/bytes/flagged"] == 1
+    assert logged["ood_test/id/flagged"] == pytest.approx(0.05, abs=0.04)
+    assert logged["ood_test/bytes/shift/auroc"] == 1
+    assert logged["ood_test/bytes/combined_per_image/auroc"] == 1
+    assert logged["ood_test/bytes/max_logit/auroc"] < 0.5
+    assert {"shift_input", "shift_first", "shift_down"} <= ood.scores["id"].keys()
+    flagged = ood.suite.is_ood(logits=model(x))
+    assert flagged.float().mean() == pytest.approx(0.05, abs=0.04)

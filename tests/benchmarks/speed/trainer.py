@@ -4,6 +4,7 @@ import tempfile
 from functools import partial
 
 import lightning as L
+import timm
 import torch
 import torchvision
 from pytorch_ood import detector as peer
@@ -11,10 +12,15 @@ from pytorch_ood.metrics import OODMetrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_ood import DetectorSuite, GuardedModel, OODCallback
+from lightning_ood import GuardedModel, OODCallback
 from lightning_ood.detectors import KNN
-from tests.benchmarks.speed.inputs import features, queries
 from tests.benchmarks.speed.timing import Timed, clock, close, compare
+
+NETWORKS = [
+    ("ResNet-18", torchvision.models.resnet18, 1024),
+    ("ResNet-50", torchvision.models.resnet50, 384),
+    ("ViT-S/16", partial(timm.create_model, "vit_small_patch16_224"), 384),
+]
 
 
 class Classifier(L.LightningModule):
@@ -36,24 +42,25 @@ class Classifier(L.LightningModule):
 
 
 class Pace:
-    """Scales each run to the speed that a ResNet's body had in the first.
+    """Scales each run to the speed that a network's convolutions and products had in the first.
 
-    A shared processor's speed drifts by more than the few percent to be measured. Further passes
-    through the body still count in full. A GPU is left alone, as timing a pass would stall it.
+    A shared processor's speed drifts by more than the few percent to be measured. Hooks and
+    further passes still count in full. A GPU is left alone, as timing a layer would stall it.
     """
 
     def __init__(self, net, device):
         self.first, self.seconds, self.images = None, 0, 0
         if device == "cpu":
-            net.conv1.register_forward_pre_hook(self._enter)
-            net.avgpool.register_forward_hook(self._leave)
+            layers = [each for each in net.modules() if isinstance(each, nn.Conv2d | nn.Linear)]
+            for layer in layers[:-1]:
+                layer.forward = partial(self._timed, layer.forward, layer is layers[0])
 
-    def _enter(self, *_):
-        self.entered = clock()
-
-    def _leave(self, _, __, output):
-        self.seconds += clock() - self.entered
-        self.images += len(output)
+    def _timed(self, forward, is_first, x):
+        started = clock()
+        output = forward(x)
+        self.seconds += clock() - started
+        self.images += len(x) * is_first
+        return output
 
     def run(self, call, *arguments):
         self.seconds, self.images, started = 0, 0, clock()
@@ -79,7 +86,8 @@ def run(device):
         options = {"accelerator": device, "devices": 1, "default_root_dir": folder, "max_epochs": 1}
         trainer = partial(L.Trainer, **options, **dict.fromkeys(quiet, False))
         _whole_job(trainer, device)
-        _beside_the_bare_model(trainer, device)
+        for name, make, rows in NETWORKS:
+            _beside_the_bare_model(trainer, device, name, Classifier(make(num_classes=10)), rows)
         _training_steps(trainer)
 
 
@@ -133,44 +141,38 @@ def _whole_job(trainer, device):
         )
 
 
-def _beside_the_bare_model(trainer, device):
-    model, data = resnet(), images(2048, 224)
-    z, y, _ = features(50_000, 512, 10, device)
-    suite = DetectorSuite().fit(z, y, head=model.net.fc).calibrate(queries(5000, 512, 10, device))
+def _beside_the_bare_model(trainer, device, name, model, rows):
+    data, paced = images(rows, 224), Pace(model.net, device).run
 
     def test(*callbacks, data=data):
         trainer(callbacks=list(callbacks)).test(model, data, verbose=False)
 
-    def reference_pass():
-        test(OODCallback(reference_data=data), data=images(2, 224))
-
     def bare():
-        model.to(device)
         for x, _ in data:
             model(x.to(device))
 
-    callback = OODCallback(suite=suite)
-    test(callback, data=images(2, 224))  # It finds the model's layout, as a `fit` would have.
-    paced = Pace(model.net, device).run
+    fit = partial(GuardedModel.fit, model.eval().to(device), data, images(32, 224))
+    guarded = fit()
     compare(
-        "`trainer.test`, 2,048 images of 224 px, a full bank",
-        partial(paced, test, callback),
+        f"`trainer.test`, {name}, {rows:,} images of 224 px",
+        partial(paced, test, OODCallback(suite=guarded.suite)),
         {"no callback": partial(paced, test)},
         target=1 / 1.05,
-        seconds=45,
+        seconds=20,
     )
-    compare(
-        "A reference pass over them, with the fit and saving",
-        partial(paced, reference_pass),
-        {"a bare forward pass": partial(paced, bare)},
-        target=1 / 1.1,
-        seconds=45,
-    )
-    guarded = GuardedModel(model.to(device), suite)
-    for rows in (32, 1):
-        x = torch.randn(rows, 3, 224, 224, device=device)
+    model.to(device)
+    if name == "ResNet-18":
         compare(
-            f"`GuardedModel`, {rows} of them",
+            "`GuardedModel.fit` on them, and 32 to calibrate",
+            partial(paced, fit),
+            {"a bare forward pass": partial(paced, bare)},
+            target=1 / 1.1,
+            seconds=20,
+        )
+    for count in (32, 1):
+        x = torch.randn(count, 3, 224, 224, device=device)
+        compare(
+            f"`GuardedModel`, {count} of them",
             partial(paced, guarded, x),
             {"the model alone": partial(paced, model, x)},
         )
