@@ -13,7 +13,7 @@ from lightning_ood.functional.gaussian import whiten
 from lightning_ood.functional.neighbours import Index
 from lightning_ood.functional.numerics import inner, length, logsumexp, squared_length, typical
 from lightning_ood.rows import Head, Rows
-from lightning_ood.statistics import FeatureBank, Moments, Statistic
+from lightning_ood.statistics import FeatureBank, Statistic
 from lightning_ood.statistics.sampling import BANK_SIZE
 
 
@@ -45,8 +45,8 @@ class KNN(_Searching):
     Attributes:
         k: With fewer rows than this in the bank, the farthest is used.
         normalize: Compare features at unit length.
-        whiten: Measure in the reference's covariance within classes, so that neither the columns'
-            units nor their correlations matter. It suits tables.
+        whiten: Measure in the bank's covariance, so that neither the columns' units nor their
+            correlations matter. It suits tables.
     """
 
     k: int = 1
@@ -62,18 +62,14 @@ class KNN(_Searching):
         """A reference of near copies, such as video frames, lies at no distance from itself."""
         return 0.02 * float((-2 * self.half_norms).median().sqrt())
 
-    def statistics(self) -> dict[str, Statistic]:
-        moments = Moments("unit_features" if self.normalize else "features", spread="pooled")
-        return super().statistics() | ({"moments": moments} if self.whiten else {})
-
-    def fit(self, bank: FeatureBank, moments: Moments | None = None) -> None:
+    def fit(self, bank: FeatureBank) -> None:
         points = bank.features()
         if self.normalize:
             points /= length(points)[:, None]
         self.centre = points.mean(0) if self.normalize else typical(points)
         self.points = points.sub_(self.centre)
-        if moments is not None:
-            self.whitening = _whitening_in_any_units(moments).to(points)
+        if self.whiten:
+            self.whitening = _whitening_in_any_units(self.points, self.centre)
             self.points = inner(self.points, self.whitening).contiguous()
         self.half_norms = -squared_length(self.points) / 2
         self.sketch = self.index.best_sketch(self.k)
@@ -87,14 +83,13 @@ class KNN(_Searching):
         return torch.linalg.vector_norm(queries - self.points[kth], dim=1)
 
 
-def _whitening_in_any_units(moments: Moments) -> Tensor:
+def _whitening_in_any_units(points: Tensor, centre: Tensor) -> Tensor:
     """With each column standardised first, so that shrinkage treats them all alike."""
-    scales = moments.total_covariance.diagonal().sqrt()
+    covariance = torch.atleast_2d(points.double().T.cov(correction=0))
+    scales, sizes = covariance.diagonal().sqrt(), centre.double().abs()
     # A constant column has no scale of its own, and any clear change in it is unheard of.
-    scales = scales.where(
-        scales > 1e-6 * moments.mean.abs(), 1e-3 * moments.mean.abs().clamp_min(1)
-    )
-    return whiten(moments.covariance / scales.outer(scales), shrinkage=1e-3).matrix / scales
+    scales = scales.where(scales > 1e-6 * sizes, 1e-3 * sizes.clamp_min(1))
+    return (whiten(covariance / scales.outer(scales), shrinkage=1e-3).matrix / scales).to(points)
 
 
 @dataclass(eq=False)

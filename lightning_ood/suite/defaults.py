@@ -32,18 +32,18 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
         shift.append(FeatureNorm(influence=_GROSS_ONLY, evidence="shift"))
     elif "features" in rows and rows.task.has_logits:
         is_table = rows.features.shape[1] < _NARROWEST_NETWORK and not rows.views
-        shift.append(_nearest_row("shift_features", None, is_table))
+        shift.append(_nearest_row("shift_features", None, _LEADING if is_table else _GROSS_ONLY))
     for view in rows.views:
         name = f"shift_{view}"
         shift.append(
-            _nearest_row(name, view, input_leads)
+            _nearest_row(name, view, _LEADING if input_leads else _SUPPORTING)
             if view == INPUT
             else MahalanobisPlusPlus(0.01, name=name, view=view, influence=_SUPPORTING)
         )
     return resolve((usable or novelty) + shift)
 
 
-def _nearest_row(name: str, view: str | None, leads: bool) -> Detector:
+def _nearest_row(name: str, view: str | None, influence: float) -> Detector:
     return KNN(
         normalize=False,
         whiten=True,
@@ -51,5 +51,5 @@ def _nearest_row(name: str, view: str | None, leads: bool) -> Detector:
         name=name,
         view=view,
         evidence="shift",
-        influence=_LEADING if leads else _SUPPORTING,
+        influence=influence,
     )

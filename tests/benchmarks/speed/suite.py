@@ -117,10 +117,12 @@ def default(device):
 def _default_scoring(device):
     (z, y, head), x = features(20_000, 512, 100, device), queries(5000, 512, 100, device)
     suite = DetectorSuite().fit(z, y, head=head).calibrate(z[:2000])
-    theirs = [pairs(*head)[name][1](z, y) for name in ("relative_mahalanobis", "knn", "nci", "gen")]
+    theirs = [
+        pairs(*head)[name][1](z, y) for name in ("relative_mahalanobis", "knn", "fdbd", "gen")
+    ]
     for rows in (x, x[:32], x[:1]):
         compare(
-            f"`is_ood`, {len(rows):,} x 512, 100 classes, a bank of 20,000",
+            f"`is_ood`, {len(rows):,} x 512, 100 classes, fitted on 20,000",
             partial(suite.is_ood, rows),
             {"pytorch-ood's four like it": lambda rows=rows: [score(rows) for score in theirs]},
         )
