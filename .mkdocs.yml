@@ -16,6 +16,8 @@ nav:
   - index.md
   - callback.md
   - models.md
+  - default.md
+  - guard.md
   - suite.md
   - detectors.md
   - metrics.md

@@ -64,8 +64,8 @@ class OODCallback(_Callback):
         every_n_epochs: Also refit and log during training, for other callbacks to monitor.
         alpha: The share of ID rows that may be flagged: 0.05, or what a saved suite says.
         combiner: The rule that joins the detectors' scores, or its name.
-        feature_importance: CREDS weights: an array, `"head"` (the default, if there is one) or
-            `"uniform"`.
+        feature_importance: CREDS weights: an array, `"head"` or `"uniform"`. By default a
+            table's columns count equally, and other models' features by their head.
         mc_dropout: Draw this many passes with dropout on, for `mutual_information`.
         max_stream_rows: The most rows to read from data that has no length.
         suite: A fitted `DetectorSuite`, or the path of one, to evaluate with.
