@@ -20,6 +20,10 @@ class NotFittedError(ValueError, RuntimeError):
     """A step that must come first, such as fitting or calibrating, has not been run."""
 
 
+class NotHeldOutError(ValueError):
+    """Nearly all of the calibration rows are also reference rows."""
+
+
 def working_device(device: torch.device) -> torch.device:
     """Where to compute for data on `device`. Apple's GPUs lack float64, so theirs is the CPU."""
     return torch.device("cpu") if device.type == "mps" else device

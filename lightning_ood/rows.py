@@ -114,6 +114,7 @@ class Rows(Table):
         labels: `[N]` classes, which may have gaps.
         ids: `[N]` integers that identify the rows on any number of ranks.
         keys: `[N]` pseudo-random integers, by which samples are drawn.
+        hashes: `[N]` integers that are equal for equal inputs to the model.
     """
 
     task: "Task" = field(default_factory=_multiclass)
@@ -126,6 +127,7 @@ class Rows(Table):
     labels: Tensor = ABSENT
     ids: Tensor = ABSENT
     keys: Tensor = ABSENT
+    hashes: Tensor = ABSENT
 
     @property
     def device(self) -> torch.device:
@@ -138,7 +140,7 @@ class Rows(Table):
 
     def outputs(self) -> "Rows":
         """With only what detectors score."""
-        return self.replace(means=None, labels=None, ids=None, keys=None)
+        return self.replace(means=None, labels=None, ids=None, keys=None, hashes=None)
 
     def view(self, name: str | None) -> "Rows":
         """With this view as the features. None names the features themselves."""

@@ -4,10 +4,12 @@ import math
 
 import torch
 from scipy.optimize import minimize_scalar
-from scipy.stats import ks_2samp
+from scipy.special import comb
+from scipy.stats import ks_2samp, kstwo
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_labels, as_matrix, as_scores
+from lightning_ood.functional.dependence import repetition, serial_dependence
 from lightning_ood.functional.entropy import two_sided
 from lightning_ood.functional.numerics import exact, sort
 
@@ -43,11 +45,23 @@ def drift_p_value(scores: Array, calibration_scores: Array) -> Tensor:
     """One p-value for the claim that the two sets of scores share a distribution.
 
     It is the two-sided Kolmogorov-Smirnov test: exact for small sets, conservative with ties.
+    Rows that repeat or resemble their neighbours count for less, so pass both sets in their order.
     """
     scores, calibration = _two_sets(scores, calibration_scores)
-    method = "exact" if scores.numel() * len(calibration) <= 4e6 else "asymp"
-    test = ks_2samp(scores.reshape(-1).cpu().numpy(), calibration.cpu().numpy(), method=method)
-    return scores.new_tensor(test.pvalue)
+    return drift_among(scores, calibration, serial_dependence(calibration.cpu().numpy()))
+
+
+def drift_among(scores: Tensor, calibration: Tensor, dependence: float) -> Tensor:
+    """`dependence` is the calibration's `serial_dependence`, which sorting would hide."""
+    new, old = (each.reshape(-1).double().cpu().numpy() for each in (scores, calibration))
+    n = round(len(new) / max(serial_dependence(new), repetition(new, old)))
+    m = round(len(old) / max(dependence, repetition(old, new)))
+    independent = (n, m) == (len(new), len(old))
+    test = ks_2samp(new, old, method="exact" if independent and n * m <= 4e6 else "asymp")
+    p_value = test.pvalue
+    if not independent:  # No result is rarer than two sets that lie wholly apart.
+        p_value = max(kstwo.sf(test.statistic, max(round(n * m / (n + m)), 1)), 2 / comb(n + m, n))
+    return torch.tensor(p_value, dtype=torch.float64, device=scores.device)
 
 
 @exact()

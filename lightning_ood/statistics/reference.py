@@ -9,6 +9,7 @@ from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import Statistic
 from lightning_ood.statistics.buffer import Buffer
 from lightning_ood.statistics.sampling import BANK_SIZE, keyed, split_smallest
+from lightning_ood.statistics.seen import SeenRows
 
 BLOCK = 2560
 HOLDOUT = 1024
@@ -32,6 +33,7 @@ class Reference(Statistic):
         self.hold_out = hold_out
         self.head: Head | None = None
         self.count = 0
+        self.seen = SeenRows()
         self.buffer = Buffer[Rows](BLOCK)
         self.held: list[Rows] = []
         self.waiting: list[Rows] = []  # For a head, which a stream may name only at the fit.
@@ -52,8 +54,10 @@ class Reference(Statistic):
             )
         self.count += len(rows)
         if not self.statistics and not self.hold_out:
+            self.seen.update(rows)
             return
         for block in self.buffer.push(rows.to(self.example.device, self.example.dtype)):
+            self.seen.update(block)
             self._add(block)
 
     def merge(self, other: Self) -> None:
@@ -63,6 +67,7 @@ class Reference(Statistic):
         other._flush()
         self.head = self.head or other.head
         self.count += other.count
+        self.seen.merge(other.seen)
         for key, statistic in self.statistics.items():
             statistic.merge(other.statistics[key])
         for rows in other.held + other.waiting:
@@ -91,6 +96,7 @@ class Reference(Statistic):
 
     def _flush(self) -> None:
         for block in self.buffer.drain():
+            self.seen.update(block)
             self._add(block)
 
     def _lacks_logits(self) -> bool:

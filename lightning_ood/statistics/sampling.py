@@ -16,6 +16,7 @@ from lightning_ood.statistics.base import Statistic, require_room
 
 BANK_SIZE = 50_000
 SMALL_BANK = 4096
+_LANES = 64
 
 
 def scramble(values: Tensor) -> Tensor:
@@ -29,6 +30,25 @@ def scramble(values: Tensor) -> Tensor:
 @cache
 def _multipliers(width: int, device: torch.device) -> Tensor:
     return scramble(torch.arange(width, device=device)) | 1
+
+
+def row_hashes(values: Tensor) -> Tensor:
+    """`[N]` int64 from the bits of `[N, ...]` of any type, at about the cost of one sum."""
+    flat = values.detach().reshape(len(values), values.shape[1:].numel())
+    flat = torch.view_as_real(flat).flatten(1) if flat.is_complex() else flat
+    size = flat.element_size()
+    bits = flat.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[size])
+    if size < 4 and bits.numel() and bits.shape[1] * size % 4 == 0:
+        # Wider words are fewer, and their sums wrap less. The copy aligns them.
+        bits = bits.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int32)
+        bits = bits.view(len(values), -1)
+    if whole := bits.shape[1] // _LANES * _LANES:
+        word = torch.int64 if size == 8 else torch.int32
+        lanes = bits[:, :whole].unflatten(1, (-1, _LANES)).sum(1, dtype=word)
+        bits = torch.cat([lanes, bits[:, whole:]], 1)
+    if size == 8:  # A product would push most of a round number's bits out at the top.
+        bits = bits ^ (bits >> 32)
+    return scramble((bits * _multipliers(bits.shape[1], bits.device)).sum(1))
 
 
 def keyed(rows: Rows) -> Rows:

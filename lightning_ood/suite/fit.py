@@ -10,10 +10,12 @@ from lightning_ood.checks import NotFittedError, require_choice, require_fractio
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.detectors.logits import Tempered
-from lightning_ood.functional.calibration import fit_temperature, p_value_among
+from lightning_ood.functional.calibration import drift_among, fit_temperature, p_value_among
+from lightning_ood.functional.dependence import serial_dependence
 from lightning_ood.functional.numerics import exact, sort, tiles
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import moved
+from lightning_ood.statistics.seen import Seen, held_out
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 
 Scores = dict[str, Tensor]
@@ -29,8 +31,12 @@ class Fit(NamedTuple):
     combiner: Combiner
     calibration: Scores
     """Sorted, by the score's name. It is empty until `calibrated`."""
-    fallback: tuple[Combiner, Scores] | None = None
-    """Those two for rows that come without the views which some detectors read."""
+    dependence: dict[str, float]
+    """How many calibration rows, in the order they came in, were worth one independent row."""
+    seen: Seen
+    """Hashes of the reference rows. They stay on the CPU."""
+    fallback: tuple[Combiner, Scores, dict[str, float]] | None = None
+    """The combiner, calibration and dependence for rows that come without the views."""
 
     @property
     def device(self) -> torch.device:
@@ -49,7 +55,7 @@ class Fit(NamedTuple):
             combiner=self.combiner.to(device),
             calibration=moved(self.calibration, device),
             fallback=self.fallback
-            and (self.fallback[0].to(device), moved(self.fallback[1], device)),
+            and (self.fallback[0].to(device), moved(self.fallback[1], device), self.fallback[2]),
         )
 
     def without_views(self) -> "Fit":
@@ -57,7 +63,7 @@ class Fit(NamedTuple):
         if self.fallback is None:
             return self
         own = {name: each for name, each in self.detectors.items() if each.view is None}
-        return Fit(own, self.head, self.example.replace(views={}), *self.fallback)
+        return Fit(own, self.head, self.example.replace(views={}), *self.fallback, self.seen)
 
     def only(self, name: str) -> "Fit":
         """With just the detectors that this score needs."""
@@ -95,16 +101,24 @@ class Fit(NamedTuple):
         return moved(scores | joined, rows.device)
 
     @exact()
-    def calibrated(self, scores: Mapping[str, Tensor], rows: Rows) -> "Fit":
-        """On one score a row. `rows` has their logits and labels, if there is a temperature."""
+    def calibrated(self, scores: Mapping[str, Tensor], rows: Rows | None) -> "Fit":
+        """On one score a row, in the data's order, less any rows that the reference held.
+
+        `rows` has their hashes or values, and their logits and labels if there is a temperature.
+        """
         fit, table = self, moved(dict(scores), self.device)
+        rows = Rows() if rows is None else rows
+        if rows.columns and not (usable := held_out(rows, self.seen)).all():
+            rows = rows[usable.to(rows.device)]
+            table = {name: each[usable.to(self.device)] for name, each in table.items()}
         if self.tuned:
             fit, table = self._tempered(table, rows.to(self.device).with_logits(self.head))
         if fit.fallback is not None:
             plain = fit.without_views()
             own = {name: table[name] for name in plain.detectors}
-            fit = fit._replace(fallback=(plain.combiner, _sorted(own | plain.combiner(own))))
-        return fit._replace(calibration=_sorted(table))
+            fit = fit._replace(fallback=(plain.combiner, *_summary(own | plain.combiner(own))))
+        calibration, dependence = _summary(table)
+        return fit._replace(calibration=calibration, dependence=dependence)
 
     def _tempered(self, scores: Scores, rows: Rows) -> tuple["Fit", Scores]:
         """Fit temperatures on half of the calibration rows. Returns the other half's scores."""
@@ -114,14 +128,14 @@ class Fit(NamedTuple):
                 "8 or more calibration rows with `labels`."
             )
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        tuning, kept = order.to(self.device).chunk(2)
+        tuning, kept = (half.sort().values for half in order.to(self.device).chunk(2))
         fit = self.to(self.device)
         for detector in fit.tuned:
             detector.temperature = fit_temperature(rows.logits[tuning], rows.labels[tuning])
             scores[detector.name] = detector.score(rows).float()
         # A new temperature changes a score's scale.
-        held_out = {name: scores[name][tuning] for name in fit.combiner.names}
-        combiner = fit_combiner(fit.combiner, fit.detectors.values(), held_out, self.device)
+        trial = {name: scores[name][tuning] for name in fit.combiner.names}
+        combiner = fit_combiner(fit.combiner, fit.detectors.values(), trial, self.device)
         scores = {name: scores[name][kept] for name in fit.detectors}
         return fit._replace(combiner=combiner), scores | combiner(scores)
 
@@ -137,6 +151,10 @@ class Fit(NamedTuple):
     def p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
         calibration = self.calibration_of(name)
         return p_value_among(scores.to(calibration), calibration).to(scores.device)
+
+    def drift_p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
+        """Of a set's scores, in the data's order."""
+        return drift_among(scores, self.calibration_of(name), self.dependence.get(name, 1.0))
 
     def can_flag_at(self, alpha: float) -> bool:
         return alpha >= 1 / (len(self.calibration.get(COMBINED, ())) + 1)
@@ -190,8 +208,11 @@ def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: b
     return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
 
 
-def _sorted(scores: Scores) -> Scores:
-    return {name: sort(each) for name, each in scores.items()}
+def _summary(scores: Scores) -> tuple[Scores, dict[str, float]]:
+    return (
+        {name: sort(each) for name, each in scores.items()},
+        {name: serial_dependence(each.cpu().numpy()) for name, each in scores.items()},
+    )
 
 
 def per_row(scores: Mapping[str, Tensor]) -> Scores:

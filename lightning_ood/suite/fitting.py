@@ -114,7 +114,9 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
         example=_without_rows(example.replace(views=viewed)),
         combiner=combiner,
         calibration={},
-        fallback=(without_views, {}) if viewed and without_views else None,
+        dependence={},
+        seen=reference.seen.tables(),
+        fallback=(without_views, {}, {}) if viewed and without_views else None,
     )
 
 

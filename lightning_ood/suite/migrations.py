@@ -33,6 +33,8 @@ def _from_1(tree: Tree) -> Tree:
             "views": {},
             "combiner": {"kind": "mean", "state": mean | {"names": names}},
             "calibration": tree["calibration"],
+            "dependence": {},
+            "seen": {},
             "fallback": None,
         },
         "profile": tree["profile"],

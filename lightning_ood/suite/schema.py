@@ -35,7 +35,9 @@ class SavedFit(TypedDict):
     views: dict[str, Tensor]
     combiner: SavedComponent
     calibration: list[tuple[str, Tensor]]
-    fallback: tuple[SavedComponent, list[tuple[str, Tensor]]] | None
+    dependence: dict[str, float]
+    seen: dict[str, Tensor]
+    fallback: tuple[SavedComponent, list[tuple[str, Tensor]], dict[str, float]] | None
 
 
 class Provenance(TypedDict):
@@ -100,7 +102,10 @@ def save_fit(fit: Fit) -> SavedFit:
         "views": fit.example.views,
         "combiner": save_component(fit.combiner),
         "calibration": list(fit.calibration.items()),
-        "fallback": fallback and (save_component(fallback[0]), list(fallback[1].items())),
+        "dependence": fit.dependence,
+        "seen": fit.seen,
+        "fallback": fallback
+        and (save_component(fallback[0]), list(fallback[1].items()), fallback[2]),
     }
 
 
@@ -112,5 +117,7 @@ def load_fit(saved: SavedFit, task: Task, own: OwnClasses) -> Fit:
         example=Rows(task, **saved["example"], views=saved["views"]),
         combiner=load_combiner(saved["combiner"], own),
         calibration=dict(saved["calibration"]),
-        fallback=fallback and (load_combiner(fallback[0], own), dict(fallback[1])),
+        dependence=saved["dependence"],
+        seen=saved["seen"],
+        fallback=fallback and (load_combiner(fallback[0], own), dict(fallback[1]), fallback[2]),
     )

@@ -12,10 +12,10 @@ from lightning_ood.checks import Array, NotFittedError, require_fraction
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import COMBINED, Detectors, resolve
-from lightning_ood.functional.calibration import drift_p_value
 from lightning_ood.functional.numerics import exact
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.reference import Reference
+from lightning_ood.statistics.sampling import row_hashes
 from lightning_ood.suite import schema, storage
 from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
 from lightning_ood.suite.fit import Fit, per_row
@@ -143,7 +143,8 @@ class DetectorSuite:
     ) -> Self:
         """Set p-values from ID rows that neither the model nor the suite was fitted on.
 
-        `labels` are only for detectors with `fit_temperature=True`.
+        Any that are reference rows are left out. `labels` are only for detectors with
+        `fit_temperature=True`.
         """
         fit = self._fit_for(outputs)
         if fit.detectors.keys() != self.detectors.keys():
@@ -153,7 +154,7 @@ class DetectorSuite:
                 stacklevel=2,
             )
         rows = fit.conform(as_rows(fit.example.task, features, labels, **outputs))
-        self._fit = fit.calibrated(per_row(fit.score(rows, checked=True)), rows)
+        self._fit = fit.calibrated(per_row(fit.score(rows, checked=True)), _identified(rows))
         return self
 
     def score(self, features: Array | None = None, **outputs: Any) -> dict[str, Tensor]:
@@ -193,8 +194,7 @@ class DetectorSuite:
     ) -> Tensor:
         """One p-value for the claim that this set is distributed as the calibration rows are."""
         fit = self._fit_for(outputs)
-        scores = _one_score(fit, detector, features, outputs)
-        return drift_p_value(scores, fit.calibration_of(detector))
+        return fit.drift_p_value(_one_score(fit, detector, features, outputs), detector)
 
     def to(self, device: torch.device | str) -> Self:
         """A suite on `device`. Like `Tensor.to`, it leaves this one where it is."""
@@ -222,7 +222,12 @@ class DetectorSuite:
 
     def _reference_rows(self, *data: Any, **outputs: Any) -> Rows:
         task = task_named(self.task)
-        return task.reference_rows(as_rows(task, *data, **outputs), None)
+        return task.reference_rows(_identified(as_rows(task, *data, **outputs)), None)
+
+
+def _identified(rows: Rows) -> Rows:
+    """The reference takes only a sample of a map's pixels, by which it could not be known again."""
+    return rows.replace(hashes=row_hashes(rows.first_column.float())) if rows.task.dense else rows
 
 
 def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[str, Tensor]:

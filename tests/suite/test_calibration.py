@@ -38,7 +38,7 @@ def test_calibration_changes_no_score(suite):
 def test_calibration_fits_a_temperature():
     logits = 2 * torch.randn(4000, 5)
     labels = torch.distributions.Categorical(logits=logits).sample()
-    suite = DetectorSuite([MSP(fit_temperature=True)]).fit(logits=4 * logits)
+    suite = DetectorSuite([MSP(fit_temperature=True)]).fit(logits=torch.randn(10, 5))
     with pytest.raises(ValueError, match="labels"):
         suite.calibrate(logits=4 * logits)
     suite.calibrate(labels=labels, logits=4 * logits)

@@ -1,0 +1,59 @@
+"""How many of a set's scores are worth one independent score.
+
+Each estimate is exactly 1 unless the scores show dependence at a significance of about 0.1%.
+"""
+
+import numpy as np
+from scipy.signal import correlate
+from scipy.stats import binom, rankdata
+
+_NEIGHBOURS = 32
+
+
+def serial_dependence(scores: np.ndarray) -> float:
+    """From the likeness of neighbours, as overlapping windows and video frames have it."""
+    count = len(scores)
+    if count < 8 or (scores[1:] >= scores[:-1]).all() or (scores[1:] <= scores[:-1]).all():
+        return 1.0  # Sorted scores have lost their order.
+    ranks = rankdata(scores) - (count + 1) / 2
+    if ranks[1:] @ ranks[:-1] < 3.1 * (ranks @ ranks) / count**0.5:
+        return 1.0
+    # Independent rows that are sorted by class or source are no nearer to the next row than to one
+    # a little further on.
+    lag = min(max(count // 100, 3), 16)
+    near, far = (np.abs(ranks[step:] - ranks[:-step]).mean() for step in (1, lag))
+    if far < near * (1 + 2 / count**0.5):
+        return 1.0
+    # One lasting change is the drift to be found, though it would pass for a very long memory.
+    before = np.arange(1, count)
+    change = 1 + (ranks.cumsum()[:-1] ** 2 / (before * (count - before))).argmax()
+    level = np.concatenate([part - part.mean() for part in np.split(ranks, [change])])
+    whole, without_change = _correlation_time(ranks), _correlation_time(level)
+    return without_change if 4 * without_change < whole else whole
+
+
+def _correlation_time(centred: np.ndarray) -> float:
+    """The sum of the autocorrelations over all lags, up to the first that is not positive."""
+    covariances = correlate(centred, centred, method="fft")[len(centred) - 1 :]
+    lags = (covariances <= 0).argmax()
+    return float(2 * covariances[:lags].sum() / covariances[0] - 1) if lags else 1.0
+
+
+def repetition(scores: np.ndarray, others: np.ndarray) -> float:
+    """From copies and near copies in any order. Discrete data shares its ties with `others`."""
+    ordered = np.sort(np.nan_to_num(scores, posinf=1e300, neginf=-1e300))
+    gaps = np.diff(ordered)
+    if not len(gaps):
+        return 1.0
+    totals = np.pad(gaps.clip(max=1e30), _NEIGHBOURS, "symmetric")
+    usual = np.convolve(totals, np.full(_NEIGHBOURS, 1 / _NEIGHBOURS), "valid")
+    # About a tenth of independent scores lie this near to the next, whatever their distribution.
+    linked = gaps <= 0.1 * np.minimum(usual[: len(gaps)], usual[-len(gaps) :])
+    if binom.sf(linked.sum() - 1, len(gaps), 0.12) > 1e-3:
+        return 1.0
+    if max(np.isin(scores, others).mean(), np.isin(others, scores).mean()) > linked.mean() / 4:
+        return 1.0
+    sizes = np.diff(np.flatnonzero(np.r_[True, ~linked, True]))
+    # One frame that comes far more often than the others is drift.
+    sizes = sizes[sizes <= 20 * np.quantile(sizes, 0.5, method="lower")]
+    return float(sizes @ sizes / sizes.sum())
