@@ -1,5 +1,7 @@
 """Every private name of torch and Lightning that the package reads. Check it when they upgrade."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -50,3 +52,22 @@ def fabric_precision(model: nn.Module) -> Any:
     """The precision plugin of a module that Fabric has set up, and otherwise None."""
     wrapper: Any = model
     return wrapper._strategy.precision if type(model).__name__ == "_FabricModule" else None
+
+
+RESULTS_PRINTER = "_print_results"
+"""The method of an evaluation loop that takes its results and prints them as a table."""
+
+
+def checkpoint_of(trainer: Any) -> dict[str, Any]:
+    """What `save_checkpoint` saves. That would leave the other ranks waiting if rank 0 failed."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+@contextmanager
+def signal_handlers_of(trainer: Any) -> Iterator[None]:
+    """The handlers of training, which Lightning removes before `on_fit_end`."""
+    trainer._signal_connector.register_signal_handlers()
+    try:
+        yield
+    finally:
+        trainer._signal_connector.teardown()

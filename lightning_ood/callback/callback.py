@@ -12,14 +12,16 @@ from torch import Tensor
 
 from lightning_ood import distributed
 from lightning_ood.callback.evaluation import Evaluation, Stage
+from lightning_ood.callback.keys import translate_keys
 from lightning_ood.callback.runtime import callbacks_of, is_a
-from lightning_ood.callback.state import State
 from lightning_ood.callback.training import Training
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
+from lightning_ood.engine import files
 from lightning_ood.engine.loop import ScoredLoop
 from lightning_ood.engine.options import Data, Options
+from lightning_ood.engine.state import State
 from lightning_ood.engine.tables import columns
 from lightning_ood.model.layout import Pool
 from lightning_ood.suite import Combiner, DetectorSuite
@@ -174,9 +176,11 @@ class OODCallback(_Callback):
             )
         self._take_place(trainer)
         self._stage = (Training if stage == "fit" else Evaluation)(trainer, self._state.received())
+        translate_keys(trainer, self._state.name, self._stage.until_teardown)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        cast(Training, self._stage).note_inherited_checkpoints()
+        with self._running() as stage:
+            cast(Training, stage).start()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -189,7 +193,7 @@ class OODCallback(_Callback):
         # Not `on_train_end`: there EMA and SWA may not have set their weights, the last checkpoint
         # may not be written, and a run that resumes at its last epoch never arrives.
         with self._running() as stage:
-            cast(Training, stage).fit_trained_weights()
+            cast(Training, stage).close()
 
     def _start_batch(
         self,
@@ -221,6 +225,8 @@ class OODCallback(_Callback):
         if folders := self._state.folders:
             saved = checkpoint.setdefault("lightning_ood", {"version": 1, "folders": {}})
             saved["folders"][self._state.name] = list(folders)
+            if self._stage is None and trainer.is_global_zero:  # Saved by hand, to any place.
+                files.pin(folders[0], self._state.name, pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -231,13 +237,16 @@ class OODCallback(_Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        if isinstance(self._stage, Training):
+            self._stage.note_data()  # After Ctrl-C, this Trainer's `test` can still fit.
         if self._stage is not None:
             self._stage.close_loop()
+            self._stage.until_teardown.close()
         self._stage = None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._stage is not None:
-            with self._running() as finished:
+            with self._running() as finished, finished.until_teardown:
                 self._stage = None
                 finished.finish()
             self._state.put_away(send=trainer.local_rank == 0)

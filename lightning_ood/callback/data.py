@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ood.callback.runtime import datamodule_of, fast_dev_run, overrides
-from lightning_ood.callback.state import State
 from lightning_ood.checks import NotFittedError
 from lightning_ood.engine.data import (
     ID,
@@ -20,6 +19,7 @@ from lightning_ood.engine.data import (
     require_distinct,
 )
 from lightning_ood.engine.options import Data
+from lightning_ood.engine.state import State
 
 
 class TrainerData:

@@ -7,14 +7,15 @@ from lightning.pytorch import Trainer
 
 from lightning_ood import distributed
 from lightning_ood.callback.data import TrainerData
-from lightning_ood.callback.runtime import TrainerRuntime, boards, fast_dev_run
-from lightning_ood.callback.state import State
+from lightning_ood.callback.runtime import TrainerRuntime, boards, checkpoint_folders, fast_dev_run
 from lightning_ood.engine import files
 from lightning_ood.engine.figures import Figures, evaluation_figures
 from lightning_ood.engine.loop import Loop, ScoredLoop
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted
+from lightning_ood.engine.setbacks import forgiving
+from lightning_ood.engine.state import State
 from lightning_ood.suite import DetectorSuite
 
 
@@ -31,7 +32,7 @@ class Stage(ABC):
         self.engine = Engine(TrainerRuntime(trainer), state.options)
         self.prefix = f"{state.name}_{'test' if trainer.state.fn == 'test' else 'val'}"
         self.loop: Loop | None = None
-        self._until_loop_ends = ExitStack()
+        self._until_loop_ends, self.until_teardown = ExitStack(), ExitStack()
 
     @property
     def data(self) -> TrainerData:
@@ -42,9 +43,8 @@ class Stage(ABC):
         """Where the checkpoints go or, without any, the logs. Every rank must ask."""
         if self.state.dirpath:
             return self.state.dirpath
-        folders = [getattr(each, "dirpath", None) for each in self.trainer.checkpoint_callbacks]
         logs = self.trainer.log_dir or self.trainer.default_root_dir
-        return str(next(filter(None, folders), logs))
+        return next(iter(checkpoint_folders(self.trainer)), logs)
 
     def start_batch(self, batch: object, index: int | None) -> None:
         if self.loop is None:
@@ -83,7 +83,7 @@ class Stage(ABC):
     @abstractmethod
     def _obtain_fit(self) -> Fitted: ...
 
-    def _scored_loop(self, combined: bool) -> ScoredLoop:
+    def _scored_loop(self, combined: bool, with_ood: bool = True) -> ScoredLoop:
         runtime, trainer = self.engine.runtime, self.trainer
         # DDP broadcasts rank 0's buffers before this step, so there is nothing to restore.
         # Without that, each rank gets its own back at the end.
@@ -93,18 +93,23 @@ class Stage(ABC):
         runtime.share_buffers()
         with runtime.undisturbed():
             with distributed.together():
-                sources, ood = self.data.evaluated(), self.data.ood()
+                sources, ood = self.data.evaluated(), self.data.ood() if with_ood else []
             return ScoredLoop(self.engine, self._obtain_fit(), sources, ood, combined)
 
     def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> None:
         """As the current fit, or beside the checkpoint whose weights it is for."""
-        folder, name = self.folder, self.state.name
+        folder, trainer = self.folder, self.trainer
+        others = checkpoint_folders(trainer)
+        others += [files.folder_of(str(trainer.ckpt_path))] if trainer.ckpt_path else []
         with distributed.together():
-            if self.trainer.is_global_zero and not fast_dev_run(self.trainer):
-                if checkpoint is None:
-                    files.save_current(suite, folder, name)
-                else:
-                    suite.save(files.beside(checkpoint, name))
+            if trainer.is_global_zero and not fast_dev_run(trainer):
+                files.save(suite, folder, self.state.name, checkpoint, others)
+
+    def _tidy(self) -> None:
+        folders = [self.folder, *checkpoint_folders(self.trainer)]
+        if self.trainer.is_global_zero and not fast_dev_run(self.trainer):
+            with forgiving("Removing superseded fits"):
+                files.tidy(folders, self.state.name, self.state.cache.suite)
 
     def _publish(self, report: Report) -> None:
         self.state.scores, self.state.p_values = report.scores, report.p_values
@@ -116,12 +121,12 @@ class Stage(ABC):
             module.log(f"{self.prefix}/{key}", value, sync_dist=everyone, reduce_fx="max")
 
     def _show(self, prefix: str, figures: Figures) -> None:
+        step = self.trainer.global_step
         if loggers := boards(self.trainer) if self.trainer.is_global_zero else []:
-            for tag, figure in figures:
-                for logger in loggers:
-                    logger.experiment.add_figure(
-                        f"{prefix}/{tag}", figure, self.trainer.global_step
-                    )
+            with forgiving("A figure"):
+                for tag, figure in figures:
+                    for logger in loggers:
+                        logger.experiment.add_figure(f"{prefix}/{tag}", figure, step)
 
 
 class Evaluation(Stage):
@@ -148,7 +153,9 @@ class Evaluation(Stage):
         folders = [*beside, self.folder, *state.folders]
         if (fitted := state.cache.find(self.engine, self.data, folders, state.name)) is None:
             fitted = state.cache.make(self.engine, self.data, trained=False)
-            self._save(fitted.suite)
+            with forgiving("Saving the OOD fit"):  # A test may run from a read-only folder.
+                self._save(fitted.suite)
+            self._tidy()
         return fitted
 
     def _publish(self, report: Report) -> None:

@@ -32,6 +32,8 @@ class TrainerRuntime(Runtime):
         return getattr(bar, "is_enabled", False) and self.trainer.is_global_zero
 
     def transfer(self, batch: Any, index: int = 0) -> Any:
+        if self.signals:
+            raise InterruptedError("A signal has stopped the pass.")
         datamodule, hook = datamodule_of(self.trainer), "on_before_batch_transfer"
         owner = datamodule if overrides(datamodule, hook) else self.model
         batch = getattr(owner, hook)(self.convert(batch), index)
@@ -58,6 +60,11 @@ def overrides(owner: object, hook: str) -> bool:
     """For objects of either Lightning package."""
     defining = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
     return defining is not None and defining.__name__ != "DataHooks"
+
+
+def checkpoint_folders(trainer: Trainer) -> list[str]:
+    folders = (getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
+    return [str(folder) for folder in folders if folder]
 
 
 def boards(trainer: Trainer) -> list[Any]:

@@ -1,7 +1,5 @@
 """`trainer.fit`: a rehearsal at its start, refits on a schedule, and the fits at its end."""
 
-import posixpath
-import warnings
 from dataclasses import replace
 from pickle import UnpicklingError
 from typing import Any
@@ -12,18 +10,19 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_ood import distributed
+from lightning_ood.callback.closing import close_safely
 from lightning_ood.callback.evaluation import Stage
 from lightning_ood.callback.runtime import callbacks_of, fast_dev_run
-from lightning_ood.callback.state import State
-from lightning_ood.engine import files
-from lightning_ood.engine.data import ID
+from lightning_ood.engine import checkpoints, files
+from lightning_ood.engine.data import ID, Source
 from lightning_ood.engine.figures import evaluation_figures, training_figures
 from lightning_ood.engine.fitting import rehearse
-from lightning_ood.engine.loop import CheckedLoop, Loop
-from lightning_ood.engine.report import Report, evaluate
-from lightning_ood.engine.scoring import Fitted
-from lightning_ood.model.weights import holding
-from lightning_ood.private import plain_name
+from lightning_ood.engine.loop import CheckedLoop, Loop, ScoredLoop
+from lightning_ood.engine.report import Report
+from lightning_ood.engine.scoring import Fitted, score_source
+from lightning_ood.engine.setbacks import forgiving
+from lightning_ood.engine.state import State
+from lightning_ood.model.weights import are_among, holding, nudged
 
 
 class Training(Stage):
@@ -35,9 +34,13 @@ class Training(Stage):
         self._last_scored_epoch = -1
         self._inherited: dict[str, bool] = {}
 
-    def note_inherited_checkpoints(self) -> None:
-        """Those that an earlier run wrote, and the checkpoint that this one resumes from names."""
-        self._inherited = self._best_checkpoints()
+    def start(self) -> None:
+        # An earlier run wrote these, and the checkpoint that this one resumes from names them.
+        self._inherited = self._kept_checkpoints()
+        folder = self.folder
+        with distributed.together():
+            if self.trainer.is_global_zero and not fast_dev_run(self.trainer):
+                files.require_writable(folder, self.state.name)
 
     def rehearse(self, batch: Any) -> None:
         """Once, at the start, so that a mistake in the set-up does not wait for the end."""
@@ -58,13 +61,21 @@ class Training(Stage):
             if self.state.options.calibration_data is not None:
                 others += filter(None, [data.calibration()])
             if batch is not None:
-                self.state.cache.task = rehearse(self.engine, batch, others).task.name
+                with holding(self.engine.runtime.model, nudged(self.engine.runtime.model)):
+                    self.state.cache.task = rehearse(self.engine, batch, others).task.name
 
-    def fit_trained_weights(self) -> None:
-        trainer, runtime = self.trainer, self.engine.runtime
+    def note_data(self) -> None:
+        trainer = self.trainer
         self.state.trained_on[trainer] = trainer.train_dataloader, trainer.val_dataloaders
+
+    def close(self) -> None:
+        self.note_data()
+        close_safely(self.trainer, self.engine.runtime, self.folder, self._fit_and_report)
+
+    def _fit_and_report(self) -> None:
         if self.data.reference() is None:
             return
+        trainer, runtime = self.trainer, self.engine.runtime
         device = trainer.lightning_module.device
         trainer.strategy.model_to_device()
         try:
@@ -72,15 +83,13 @@ class Training(Stage):
                 runtime.share_buffers()
                 fitted = self._obtain_fit()
                 self._save(fitted.suite)
-                self._fit_best_checkpoints(fitted)
-                report = self._evaluate(fitted)
-        except Exception as error:
-            self._rescue(error)
-            raise
+                self._fit_kept_checkpoints(fitted)
+                self._tidy()
+                with forgiving("The OOD report"):
+                    self._publish(report := self._evaluate(fitted))
+                    self._log_after_training(report)
         finally:
             trainer.lightning_module.to(device)
-        self._publish(report)
-        self._log_after_training(report)
 
     def _obtain_fit(self) -> Fitted:
         cache = self.state.cache
@@ -98,6 +107,16 @@ class Training(Stage):
             return Loop()
         self._check = CheckedLoop(self.engine, self.state.cache.task, last_try=self.rehearsed)
         return self._check
+
+    def _scored_loop(self, combined: bool, with_ood: bool = True) -> ScoredLoop:
+        """A bad row in `ood_data` must not end training, unless a callback awaits the results."""
+        monitors = (str(getattr(each, "monitor", "")) for each in callbacks_of(self.trainer))
+        awaited = any(each.startswith(self.prefix) for each in monitors)
+        if self.state.ood_data and not awaited and not self.trainer.sanity_checking:
+            with forgiving("`ood_data`"):
+                return super()._scored_loop(combined)
+            with_ood = False
+        return super()._scored_loop(combined, with_ood)
 
     def _publish(self, report: Report) -> None:
         super()._publish(report)
@@ -131,55 +150,54 @@ class Training(Stage):
         would_save = getattr(callback, "check_monitor_top_k", None)
         return old is None or bool(would_save and would_save(self.trainer, old))
 
-    def _best_checkpoints(self) -> dict[str, bool]:
-        """Each checkpoint callback's best file, and whether a metric chose it."""
+    def _kept_checkpoints(self) -> dict[str, bool]:
+        """Each checkpoint callback's last and best file, and whether a metric chose it."""
         return {
-            str(path): getattr(callback, "monitor", None) is not None
+            str(path): which == "best" and getattr(callback, "monitor", None) is not None
+            for which in ("last", "best")
             for callback in self.trainer.checkpoint_callbacks
-            if (path := getattr(callback, "best_model_path", None))
+            if (path := getattr(callback, f"{which}_model_path", None))
         }
 
-    def _fit_best_checkpoints(self, last: Fitted) -> None:
+    def _fit_kept_checkpoints(self, final: Fitted) -> None:
         """Now, while the training data is still at hand."""
-        cache, folder = self.state.cache, files.normalised(self.folder)
-        for path, is_monitored in distributed.from_rank(self._best_checkpoints()).items():
-            if (saved := self._saved_weights(path)) is None:
-                continue
-            with holding(self.engine.runtime.model, saved):
-                best = self._obtain_fit().suite
-                cache.suite = last.suite
-                is_last = best.provenance == last.suite.provenance
-                if not is_last or is_monitored or files.folder_of(path) != folder:
-                    self._save(best, path)
+        folder, made = files.normalised(self.folder), final.suite.provenance
+        try:
+            for path, is_monitored in distributed.from_rank(self._kept_checkpoints()).items():
+                if (saved := self._saved_weights(path)) is None:
+                    continue
+                if made is None or not are_among(made["weights"], saved):
+                    with holding(self.engine.runtime.model, saved):
+                        self._save(self._obtain_fit().suite, path)
+                elif is_monitored or files.folder_of(path) != folder:
+                    self._save(final.suite, path)
+        finally:
+            self.state.cache.suite = final.suite
 
     def _saved_weights(self, path: str) -> dict[str, Tensor] | None:
         """Read by rank 0, which alone is sure to see the file."""
-        saved = None
-        with distributed.together():
-            if self.trainer.is_global_zero:
-                try:  # Hyperparameters may be any objects, which only this run's files may hold.
-                    content = self.trainer.strategy.checkpoint_io.load_checkpoint(
-                        path, weights_only=path in self._inherited
-                    )
-                    saved = {plain_name(name): each for name, each in content["state_dict"].items()}
-                except (FileNotFoundError, UnpicklingError) as error:
-                    warnings.warn(f"No OOD fit was made for {path}: {error}", stacklevel=2)
+        saved, load = None, self.trainer.strategy.checkpoint_io.load_checkpoint
+        if self.trainer.is_global_zero:
+            with forgiving(f"The OOD fit for {path}"):
+                try:  # Hyperparameters may be any objects, which only this run's files may build.
+                    content = load(path, weights_only=path in self._inherited)
+                except UnpicklingError:
+                    content = checkpoints.without_objects(path)
+                saved = checkpoints.weights_in(content)
         return distributed.from_rank(saved)
 
     def _evaluate(self, fitted: Fitted) -> Report:
         """On the validation loaders or, without any, on the calibration data."""
-        data = self.data
+        data, ood = self.data, list[Source]()
         calibration = fitted.calibration[0] if fitted.calibration else data.calibration()
         loaders = data.evaluated() or ([replace(calibration, name=ID)] if calibration else [])
-        with distributed.together():
+        results = {each.name: score_source(self.engine, fitted, each) for each in loaders}
+        with forgiving("`ood_data`"), distributed.together():
             ood = data.ood() if loaders else []
-        return evaluate(self.engine, fitted, loaders, ood)
-
-    def _rescue(self, error: Exception) -> None:
-        if not self.trainer.checkpoint_callbacks and not fast_dev_run(self.trainer):
-            path = posixpath.join(self.folder, "trained.ckpt")
-            self.trainer.save_checkpoint(path)
-            error.add_note(f"Training had finished, and its weights are saved in {path}.")
+        for source in ood:
+            with forgiving(f"The dataset {source.name!r}"):
+                results[source.name] = score_source(self.engine, fitted, source)
+        return Report(fitted, results, loaders)
 
     def _log_after_training(self, report: Report) -> None:
         """The loops have ended, and with them `self.log`."""
@@ -189,6 +207,7 @@ class Training(Stage):
             metrics[f"{prefix}/vus"] = float(report.suite.profile.vus().overall)
         trainer.callback_metrics.update({key: torch.tensor(each) for key, each in metrics.items()})
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, trainer.global_step)
+            with forgiving(f"Logging to {type(logger).__name__}"):
+                logger.log_metrics(metrics, trainer.global_step)
         self._show(self.prefix, evaluation_figures(report))
         self._show(prefix, training_figures(report.suite))

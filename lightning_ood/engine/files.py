@@ -1,15 +1,39 @@
-"""Where fits are kept: in files beside the checkpoints, found again by their weights."""
+"""Where fits are kept: in files beside the checkpoints, found again by their weights.
 
+A file that the callback wrote says so in its metadata, under `kept`. No other is ever changed.
+"""
+
+import json
 import posixpath
 import re
+import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from fsspec.core import url_to_fs
+from torch import nn
 
-from lightning_ood.model.weights import short_name
+from lightning_ood.engine import checkpoints
+from lightning_ood.engine.setbacks import forgiving
+from lightning_ood.model.weights import are_among, differences, fingerprint, short_name
 from lightning_ood.suite import DetectorSuite, storage
 from lightning_ood.suite.schema import Provenance, SavedSuite
+from lightning_ood.suite.suite import as_tree
+
+_SUFFIX = ".safetensors"
+_MAX_DOWNLOAD = 2**28
+
+
+class _Kept(NamedTuple):
+    """What the callback knows of a file of its own."""
+
+    made: Provenance
+    folders: list[str]
+    """Where checkpoints with its weights may be, beside its own folder."""
+    pinned: bool
+    """One may also be somewhere unknown."""
 
 
 def normalised(path: str) -> str:
@@ -22,19 +46,33 @@ def folder_of(path: str) -> str:
     return posixpath.dirname(normalised(path))
 
 
-def beside(checkpoint: str, name: str) -> str:
-    return f"{checkpoint.removesuffix('.ckpt')}.{name}.safetensors"
+def remove(path: str) -> None:
+    """If the file system lets us."""
+    files, inner = url_to_fs(path)
+    with suppress(OSError, NotImplementedError):
+        files.rm_file(inner)
+
+
+def require_writable(folder: str, name: str) -> None:
+    probe = posixpath.join(folder, f"{name}{_SUFFIX}.{uuid.uuid4().hex}.tmp")
+    try:
+        storage.write_bytes(probe, b"")
+    except OSError as error:
+        error.add_note(f"OODCallback cannot save its fit in {folder}. Pass another `dirpath=`.")
+        raise
+    remove(probe)
 
 
 def saved_fits(folders: Iterable[str], name: str) -> Iterator[tuple[str, SavedSuite]]:
-    """The path and header of each of a callback's files: those from training, then the newest."""
+    """The path and header of a callback's sound files: those from training, then the newest."""
     for folder in dict.fromkeys(folders):
-        files, inner = url_to_fs(folder)
-        listed = files.ls(inner, detail=False) if files.isdir(inner) else []
-        ours = re.compile(rf"({name}|{name}-.*|.*\.{name})\.safetensors").fullmatch
-        paths = [posixpath.join(folder, n) for n in map(posixpath.basename, listed) if ours(n)]
-        headers = {path: storage.read(path, tensors=False) for path in paths}
-        fits = [(path, header) for path, header in headers.items() if header["provenance"]]
+        fits = []
+        with forgiving(f"The folder {folder}"):
+            for path in filter(storage.metadata_of, _listed(folder, _names(name))):
+                with forgiving("A saved fit"):
+                    storage.read(path)  # Only this shows damage.
+                    if (header := storage.read(path, tensors=False))["provenance"]:
+                        fits.append((path, header))
         yield from sorted(fits, key=lambda fit: _precedence(fit[1]["provenance"]), reverse=True)
 
 
@@ -42,18 +80,100 @@ def _precedence(provenance: Provenance) -> tuple[bool, float]:
     return provenance["trained"], provenance["time"]
 
 
-def save_current(suite: DetectorSuite, folder: str, name: str) -> None:
-    """Save as `<name>.safetensors`, without losing a fit that an earlier checkpoint needs."""
+def save(
+    suite: DetectorSuite, folder: str, name: str, checkpoint: str | None, others: list[str]
+) -> None:
+    """As `<name>.safetensors` or beside a checkpoint. `others` are folders with checkpoints."""
+    assert suite.provenance is not None
+    path = posixpath.join(folder, name + _SUFFIX)
+    if checkpoint is not None:
+        folder, others = folder_of(checkpoint), []
+        path = f"{checkpoint.removesuffix('.ckpt')}.{name}{_SUFFIX}"
+    kept, earlier = _Kept(suite.provenance, [*map(normalised, others)], False), _kept(path)
+    if not _may_take(path, kept):
+        taken, path = path, _aside(folder, name, kept)
+        if earlier is None:
+            warnings.warn(f"{taken} is not this callback's, so its fit is {path}.", stacklevel=2)
+    elif earlier and earlier.made["weights"] != kept.made["weights"]:
+        with suppress(ValueError):  # A damaged one is of no use. `tidy` judges the others.
+            _write(_aside(folder, name, earlier), storage.read(path), earlier)
+    _write(path, as_tree(suite), kept)
 
-    def aside(provenance: Provenance) -> str:
-        return posixpath.join(folder, f"{name}-{short_name(provenance['weights'])}.safetensors")
 
-    path, earlier = posixpath.join(folder, f"{name}.safetensors"), None
-    with suppress(FileNotFoundError, ValueError):
-        earlier = storage.read(path, tensors=False)["provenance"]
-    if earlier and earlier["trained"] and suite.provenance:
-        if not suite.provenance["trained"]:
-            path = aside(suite.provenance)
-        elif earlier["weights"] != suite.provenance["weights"]:
-            storage.copy(path, aside(earlier))
-    suite.save(path)
+def pin(folder: str, name: str, model: nn.Module) -> None:
+    """Keep the current fit for good, if it is for these weights."""
+    path = posixpath.join(folder, name + _SUFFIX)
+    with suppress(OSError, ValueError, ImportError):
+        kept = _kept(path)
+        if kept and not kept.pinned and not differences(kept.made["weights"], fingerprint(model)):
+            _write(path, storage.read(path), kept._replace(pinned=True))
+
+
+def tidy(folders: Iterable[str], name: str, in_use: DetectorSuite | None) -> None:
+    """Remove our drafts, and our superseded fits whose weights are in no checkpoint."""
+    present = in_use.provenance["weights"] if in_use and in_use.provenance else None
+    for folder in dict.fromkeys(map(normalised, folders)):
+        storage.remove_drafts(folder, _names(name))
+        for path in _listed(folder, _names(name)):
+            kept = None if posixpath.basename(path) == name + _SUFFIX else _kept(path)
+            superseded = kept and not kept.pinned and kept.made["weights"] != present
+            if kept and superseded and not _is_needed(kept, path, name):
+                remove(path)
+
+
+def _is_needed(kept: _Kept, path: str, name: str) -> bool:
+    """In doubt it is."""
+    pattern = rf".*({'|'.join(map(re.escape, checkpoints.SUFFIXES))})"
+    try:
+        folders = dict.fromkeys([folder_of(path), *kept.folders])
+        found = [each for folder in folders for each in _listed(folder, pattern)]
+        own = path.removesuffix(f".{name}{_SUFFIX}") + ".ckpt"
+        for each in sorted(found, key=own.__ne__):
+            content = checkpoints.without_objects(each, _MAX_DOWNLOAD)
+            if are_among(kept.made["weights"], checkpoints.weights_in(content)):
+                return True
+    except Exception:
+        return True
+    return False
+
+
+def _names(name: str) -> str:
+    return rf"({name}|{name}-.*|.*\.{name})\{_SUFFIX}"
+
+
+def _listed(folder: str, pattern: str) -> list[str]:
+    files, inner = url_to_fs(folder)
+    names = map(posixpath.basename, files.ls(inner, detail=False) if files.isdir(inner) else [])
+    return [posixpath.join(folder, name) for name in names if re.fullmatch(pattern, name)]
+
+
+def _kept(path: str) -> _Kept | None:
+    """None unless the callback wrote this file, under this name."""
+    with suppress(OSError, ValueError, KeyError):
+        metadata, made = storage.metadata_of(path), storage.read(path, tensors=False)["provenance"]
+        if made and metadata["version"] == "1":  # It does not say where its checkpoints are.
+            return _Kept(made, [], pinned=True)
+        note = json.loads(metadata["kept"])
+        if note["as"] == posixpath.basename(path):
+            return _Kept(made, note["folders"], note["pinned"])
+    return None
+
+
+def _may_take(path: str, new: _Kept) -> bool:
+    if (earlier := _kept(path)) is not None:
+        return new.made["trained"] or not earlier.made["trained"]
+    files, inner = url_to_fs(path)
+    return not files.exists(inner)
+
+
+def _aside(folder: str, name: str, kept: _Kept) -> str:
+    stem = posixpath.join(folder, f"{name}-{short_name(kept.made['weights'])}")
+    return next(path for path in checkpoints.versions_of(stem, _SUFFIX) if _may_take(path, kept))
+
+
+def _write(path: str, tree: Any, kept: _Kept) -> None:
+    folders, pinned = kept.folders, kept.pinned
+    if (earlier := _kept(path)) and earlier.made["weights"] == kept.made["weights"]:
+        folders, pinned = sorted({*folders, *earlier.folders}), pinned or earlier.pinned
+    note = {"as": posixpath.basename(path), "folders": folders, "pinned": pinned}
+    storage.write(path, tree, kept=json.dumps(note))

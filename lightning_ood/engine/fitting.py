@@ -14,6 +14,7 @@ from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.engine.savable import require_savable
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import fingerprint
@@ -136,4 +137,5 @@ def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
         if (other := engine.first_batch(source)) is not None:
             with naming(source):
                 engine.read(reader, other)
+    require_savable(consumer.recipe, labelled, reader.logit_head)
     return reader

@@ -1,5 +1,6 @@
 """Getting results back from spawned processes, which work on a copy of what their parent has."""
 
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -22,7 +23,9 @@ class Handoff:
 
     @property
     def is_spawned(self) -> bool:
-        return os.getppid() == self._parent
+        # Not `os.getppid()`, which under the start method `forkserver` is the server.
+        starter = multiprocessing.parent_process()
+        return starter is not None and starter.pid == self._parent
 
     def send(self, tree: dict[str, Any]) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)

@@ -3,7 +3,8 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_ood import distributed
 from lightning_ood.checks import working_device
 from lightning_ood.model.hooks import evaluating, uncompiled
+from lightning_ood.model.observers import fake_quantisers, not_observing
 from lightning_ood.model.weights import weights
 from lightning_ood.private import fabric_precision
 
@@ -28,6 +30,8 @@ class Runtime:
     """
 
     wants_pictures = False
+    signals: set[int] | None = None
+    """Those that have arrived and wait for a pass to stop."""
 
     def __init__(self, model: Any) -> None:
         self.plugin = fabric_precision(model)
@@ -68,9 +72,18 @@ class Runtime:
     def convert(self, inputs: Any) -> Any:
         return inputs if self.plugin is None else self.plugin.convert_input(inputs)
 
-    def precision(self) -> AbstractContextManager[object]:
-        """For a forward pass."""
-        return nullcontext() if self.plugin is None else self.plugin.forward_context()
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """For a forward pass: the plugin's precision, and quantisation at its present ranges."""
+        with (
+            nullcontext() if self.plugin is None else self.plugin.forward_context(),
+            not_observing(self._quantisers) if self._quantisers else nullcontext(),
+        ):
+            yield
+
+    @cached_property
+    def _quantisers(self) -> list[nn.Module]:
+        return fake_quantisers(self.model)
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:

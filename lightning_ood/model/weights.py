@@ -7,19 +7,22 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lightning_ood.model.observers import is_observer
 from lightning_ood.private import is_saved_in, plain_name
 
 Fingerprint = dict[str, str]
 """For each parameter and buffer, the digests of the forms in which it counts as the same."""
 
 
-def weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers that a checkpoint holds."""
+def weights(model: nn.Module, *, observed: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers that a checkpoint holds.
+
+    Quantisation's observers change theirs in any forward pass, so those need `observed`.
+    """
     for prefix, module in model.named_modules():
-        own = [
-            *module.named_parameters(prefix, recurse=False),
-            *module.named_buffers(prefix, False),
-        ]
+        own = list(module.named_parameters(prefix, recurse=False))
+        if observed or not is_observer(module):
+            own += module.named_buffers(prefix, False)
         for name, tensor in own:
             if is_saved_in(module, name.rpartition(".")[2]):
                 yield plain_name(name), tensor
@@ -50,14 +53,35 @@ def differences(saved: Mapping[str, str], current: Fingerprint) -> list[str]:
     return changed + [name for name in saved if name not in current]
 
 
+def are_among(saved: Mapping[str, str], values: Mapping[str, Tensor]) -> bool:
+    """Whether a checkpoint's values, which may leave out frozen ones, are these weights."""
+    shared = [name for name in reversed(list(saved)) if name in values]  # The head differs first.
+    return bool(shared) and all(_digest(values[name].detach()) in saved[name] for name in shared)
+
+
 def short_name(saved: Mapping[str, str]) -> str:
     return hashlib.sha256("".join(saved.values()).encode()).hexdigest()[:10]
+
+
+def nudged(model: nn.Module) -> dict[str, Tensor]:
+    """Other values for the trainable parameters that start at a constant.
+
+    An adapter that starts at zero, or a temperature at one, hides its part until it has trained.
+    """
+    generator, values = torch.Generator().manual_seed(0), {}
+    for name, tensor in weights(model):
+        if tensor.requires_grad and tensor.numel() and (tensor == tensor.flatten()[0]).all():
+            signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
+            size = tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1
+            values[name] = tensor.detach().cpu() + size * (signs if tensor.numel() > 1 else 1)
+    return values
 
 
 @contextmanager
 def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
     """With other weights, such as a checkpoint's, for a while."""
-    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights(model)}
+    changed = ((name, each) for name, each in weights(model, observed=True) if name in values)
+    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changed}
     try:
         _assign(model, values)
         yield
@@ -67,6 +91,6 @@ def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
 
 @torch.no_grad()
 def _assign(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    for name, tensor in weights(model):
+    for name, tensor in weights(model, observed=True):
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])

@@ -4,13 +4,16 @@ The metadata has `format`, `version`, `checksum` and `tree`. In the tree, `{"$te
 for a tensor. Nothing in a file names code to import or run.
 """
 
+import errno
 import hashlib
 import json
 import os
 import pathlib
 import posixpath
+import re
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -27,9 +30,16 @@ FORMAT = "lightning_ood"
 
 Path = str | os.PathLike[str]
 
+# How mounted object stores refuse `rename` and `fsync`.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EINVAL, errno.EXDEV}
 
-def write(path: Path, tree: Mapping[str, Any]) -> None:
-    """Write to a local or remote path. A reader finds the earlier file or the new one, whole."""
+
+def write(path: Path, tree: Mapping[str, Any], **metadata: str) -> None:
+    write_bytes(path, serialised(tree, **metadata))
+
+
+def serialised(tree: Mapping[str, Any], **metadata: str) -> bytes:
+    _require_text_keys(tree)
     tensors: dict[int, Tensor] = {}
 
     def encode(value: object) -> object:
@@ -49,8 +59,18 @@ def write(path: Path, tree: Mapping[str, Any]) -> None:
         str(key): tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, tensor in enumerate(tensors.values())
     }
-    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(text, copies)}
-    _replace(path, safetensors.torch.save(copies, metadata | {"tree": text}))
+    metadata |= {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(text, copies)}
+    return safetensors.torch.save(copies, metadata | {"tree": text})
+
+
+def _require_text_keys(node: object) -> None:
+    """JSON would turn other keys into text, and so load something else than was saved."""
+    if isinstance(node, Mapping):
+        if odd := [key for key in node if not isinstance(key, str)]:
+            raise ValueError(f"A dict with the key {odd[0]!r} cannot be saved. Keys must be text.")
+        node = list(node.values())
+    for each in node if isinstance(node, list | tuple) else ():
+        _require_text_keys(each)
 
 
 def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
@@ -61,29 +81,59 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def copy(source: Path, target: Path) -> None:
-    files, inner = url_to_fs(os.fspath(source))
-    _replace(target, files.cat_file(inner))
-
-
-def _replace(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
+    """Where the file system allows, a reader finds the earlier file or the new one, whole."""
     # Lightning's file layer is fsspec too. Its transactions pass through the system's temporary
     # folder, from which a move to another disk is not atomic.
     files, target = url_to_fs(os.fspath(path))
     files.makedirs(posixpath.dirname(target), exist_ok=True)
-    if not isinstance(files, LocalFileSystem):
-        with files.transaction, files.open(target, "wb") as file:
-            file.write(content)
+    if isinstance(files, LocalFileSystem):
+        _write_through_draft(pathlib.Path(target), content)
+        remove_drafts(posixpath.dirname(target), re.escape(posixpath.basename(target)))
         return
+    with files.transaction as transaction, files.open(target, "wb") as file:
+        if not hasattr(file, "commit"):  # Arrow's files are complete once they are closed.
+            transaction.files.clear()
+        file.write(content)
+
+
+def _write_through_draft(target: pathlib.Path, content: bytes) -> None:
     draft = pathlib.Path(f"{target}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        with suppress(FileNotFoundError):
+            draft.replace(target)
+            return
+        _write_through_draft(target, content)  # Another writer took the draft for a stale one.
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED or not draft.exists():
+            raise
+        with suppress(OSError):  # A mount may allow deleting but not overwriting, or the reverse.
+            target.unlink()
+        target.write_bytes(content)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def remove_drafts(folder: str, targets: str) -> None:
+    """Those that killed writers left, of the files whose names match the pattern `targets`."""
+    with suppress(OSError):
+        for path in pathlib.Path(folder).glob("*.tmp"):
+            if re.fullmatch(rf"({targets})\.[0-9a-f]{{32}}\.tmp", path.name):
+                path.unlink()
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    """Empty unless it is a file of this library, in any version."""
+    files, source = url_to_fs(os.fspath(path))
+    with suppress(OSError, ValueError), files.open(source, "rb") as file:
+        if (metadata := _metadata(file)).get("format") == FORMAT:
+            return metadata
+    return {}
 
 
 def read(path: Path, *, tensors: bool = True) -> Any:
@@ -111,7 +161,7 @@ def read(path: Path, *, tensors: bool = True) -> Any:
                 return None if stored is None else stored[node["$tensor"]]
 
             return upgraded(json.loads(metadata["tree"], object_hook=decode), version)
-        except (SafetensorError, KeyError) as error:
+        except (SafetensorError, KeyError, TypeError) as error:
             raise ValueError(
                 f"Cannot load {path}: it is truncated or damaged ({error})."
             ) from error
@@ -124,4 +174,5 @@ def _metadata(file: IO[bytes]) -> dict[str, str]:
     header = file.read(size) if size < 10**8 else b""
     if len(header) != size or not header.startswith(b"{"):
         raise ValueError("it is truncated, or not a safetensors file")
-    return json.loads(header).get("__metadata__") or {}
+    metadata = json.loads(header).get("__metadata__")
+    return metadata if isinstance(metadata, dict) else {}

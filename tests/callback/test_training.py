@@ -112,11 +112,14 @@ def test_a_failure_at_the_end_leaves_the_weights_whole(checkpointing):
     _, last = fit(enable_checkpointing=False)
     model, callbacks = Model(), [earliest()] if checkpointing else []
     fitter = trainer(OODCallback(forward=forward), *callbacks, enable_checkpointing=checkpointing)
-    with pytest.raises(OSError, match="disk gone"):
+    with pytest.raises(OSError, match="disk gone") as failure:
         fitter.fit(model, loader(*TRAIN, shuffle=True), loader(*VAL))
     torch.testing.assert_close(model.state_dict(), last.state_dict(), rtol=0, atol=0)
-    (saved,) = Path().rglob("*.ckpt")
-    assert torch.load(saved)["global_step"] == (7 if checkpointing else 14)
+    (saved,) = Path().rglob("trained.ckpt")
+    assert saved.name in failure.value.__notes__[-1]
+    torch.testing.assert_close(torch.load(saved)["state_dict"], last.state_dict(), rtol=0, atol=0)
+    trainer(ood := OODCallback(CHECKED)).fit(model, Data(), ckpt_path=saved)
+    assert_scores_match(ood.scores["id"], last, VAL[0])
 
 
 @pytest.mark.parametrize("in_reference_pass", [False, True])

@@ -12,6 +12,7 @@ from lightning_ood.checks import require_count
 from lightning_ood.engine.cache import FitCache
 from lightning_ood.engine.data import ID, require_distinct
 from lightning_ood.engine.handoff import Handoff
+from lightning_ood.engine.keys import require_loggable
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.suite import DetectorSuite, storage
 
@@ -40,6 +41,7 @@ class State:
         self.options, self.every_n_epochs, self.name = options, every_n_epochs, name
         self.ood_data = {} if ood_data is None else ood_data
         require_distinct([ID], self.ood_data, options.ood_label)
+        require_loggable([*self.ood_data, *(each.name for each in options.detectors or ())])
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.cache = FitCache(options, suite)
         self.folders: list[str] = []

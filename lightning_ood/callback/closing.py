@@ -1,0 +1,83 @@
+"""Working after the last epoch without putting the weights or the job at risk."""
+
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch.utilities.exceptions as unified
+import pytorch_lightning.utilities.exceptions as standalone
+from lightning.pytorch import Trainer, __version__
+
+from lightning_ood import distributed
+from lightning_ood.callback.runtime import fast_dev_run
+from lightning_ood.engine import checkpoints, files
+from lightning_ood.engine.runtime import Runtime
+from lightning_ood.engine.setbacks import forgiving, noting, uninterrupted
+from lightning_ood.private import checkpoint_of, signal_handlers_of
+
+
+class SIGTERMException(unified.SIGTERMException, standalone.SIGTERMException):
+    """That of either Lightning package."""
+
+
+def close_safely(trainer: Trainer, runtime: Runtime, folder: str, work: Callable[[], None]) -> None:
+    """Keep the weights in a file until `work` has succeeded, and obey the signals of training.
+
+    Lightning's handlers save the model and wait for the other ranks. So a signal first stops the
+    work at its next batch, which puts the final weights back, and then all ranks handle it.
+    """
+    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    missed = {signal.SIGTERM} if trainer.received_sigterm else set()  # As in `on_train_end`.
+    with signal_handlers_of(trainer):
+        handlers: dict[int, Any] = {
+            n: now for n, earlier in before.items() if (now := signal.getsignal(n)) != earlier
+        }
+        with noting(handlers) as noted:
+            runtime.signals = noted
+            noted |= missed
+            with uninterrupted():
+                spare = None if fast_dev_run(trainer) else _save_weights(trainer, folder)
+            failure = _attempt(work)
+            while arrived := set().union(*distributed.gathered(set(noted))):
+                if requeue := arrived - {signal.SIGTERM}:
+                    handlers[min(requeue)](min(requeue), None)
+                    signal.signal(min(requeue), signal.SIG_IGN)  # A job is requeued once.
+                    noted -= requeue
+                    _discard(spare)  # The requeued job has Lightning's checkpoint.
+                    spare = None
+                if signal.SIGTERM in arrived:
+                    handlers[signal.SIGTERM](signal.SIGTERM, None)
+                    raise SIGTERMException
+                failure = failure and _attempt(work)
+    if failure is None:
+        _discard(spare)
+    elif spare or fast_dev_run(trainer):
+        if spare:
+            failure.add_note(f"Training had finished, and its weights are saved in {spare}.")
+        raise failure
+    else:  # The weights are only in memory, so the caller must get the chance to save them.
+        with forgiving("The OOD fit"):
+            raise failure
+
+
+def _discard(spare: str | None) -> None:
+    if spare and distributed.rank() == 0:
+        files.remove(spare)
+
+
+def _attempt(work: Callable[[], None]) -> Exception | None:
+    try:
+        work()
+    except Exception as error:
+        return error
+    return None
+
+
+def _save_weights(trainer: Trainer, folder: str) -> str | None:
+    """A whole checkpoint, from which `fit` can resume, or else the weights alone."""
+
+    def bare() -> dict[str, Any]:
+        weights = trainer.lightning_module.state_dict()
+        return {"state_dict": weights, "pytorch-lightning_version": __version__}
+
+    return checkpoints.save_spare(folder, lambda: checkpoint_of(trainer), bare)
