@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import time
 from pathlib import Path
 
@@ -87,3 +89,18 @@ def test_killing_the_process_while_it_saves_leaves_the_earlier_file():
     process.kill()
     process.communicate()
     assert DetectorSuite.load("suite").detectors["knn"].points.shape == (20_000, 512)
+    DetectorSuite(["knn"]).fit(*TRAIN).save("suite")
+    assert os.listdir() == ["suite"]
+
+
+@pytest.mark.parametrize("lacking", [["rename", "replace"], ["fsync"]])
+def test_a_mount_that_lacks_a_call(suite, monkeypatch, lacking):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    for name in lacking:
+        monkeypatch.setattr(os, name, refuse)
+    suite.save("suite")
+    suite.save("suite")
+    assert os.listdir() == ["suite"]
+    assert DetectorSuite.load("suite").alpha == 0.1
