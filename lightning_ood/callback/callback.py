@@ -225,8 +225,10 @@ class OODCallback(_Callback):
         if folders := self._state.folders:
             saved = checkpoint.setdefault("lightning_ood", {"version": 1, "folders": {}})
             saved["folders"][self._state.name] = list(folders)
-            if self._stage is None and trainer.is_global_zero:  # Saved by hand, to any place.
-                files.pin(folders[0], self._state.name, pl_module)
+        if isinstance(stage := self._stage, Training) and not stage.closed:
+            stage.saves[trainer.global_step] += 1
+        elif folders and trainer.is_global_zero:  # Saved by hand, to any place.
+            files.pin(folders[0], self._state.name, pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

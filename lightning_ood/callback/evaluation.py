@@ -99,7 +99,7 @@ class Stage(ABC):
     def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> None:
         """As the current fit, or beside the checkpoint whose weights it is for."""
         folder, trainer = self.folder, self.trainer
-        others = checkpoint_folders(trainer)
+        others = [*checkpoint_folders(trainer), trainer.default_root_dir]
         others += [files.folder_of(str(trainer.ckpt_path))] if trainer.ckpt_path else []
         with distributed.together():
             if trainer.is_global_zero and not fast_dev_run(trainer):

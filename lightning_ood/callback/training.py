@@ -1,5 +1,6 @@
 """`trainer.fit`: a rehearsal at its start, refits on a schedule, and the fits at its end."""
 
+from collections import Counter
 from dataclasses import replace
 from pickle import UnpicklingError
 from typing import Any
@@ -29,7 +30,9 @@ class Training(Stage):
     def __init__(self, trainer: Trainer, state: State) -> None:
         super().__init__(trainer, state)
         state.cache.forget()
-        self.rehearsed = False
+        self.rehearsed = self.closed = False
+        self.saves: Counter[int] = Counter()
+        """How many checkpoints were saved at each step."""
         self._check: CheckedLoop | None = None
         self._last_scored_epoch = -1
         self._inherited: dict[str, bool] = {}
@@ -71,6 +74,7 @@ class Training(Stage):
     def close(self) -> None:
         self.note_data()
         close_safely(self.trainer, self.engine.runtime, self.folder, self._fit_and_report)
+        self.closed = True
 
     def _fit_and_report(self) -> None:
         if self.data.reference() is None:
@@ -162,6 +166,7 @@ class Training(Stage):
     def _fit_kept_checkpoints(self, final: Fitted) -> None:
         """Now, while the training data is still at hand."""
         folder, made = files.normalised(self.folder), final.suite.provenance
+        unseen = self.saves[self.trainer.global_step] - 1  # One is the spare.
         try:
             for path, is_monitored in distributed.from_rank(self._kept_checkpoints()).items():
                 if (saved := self._saved_weights(path)) is None:
@@ -169,10 +174,14 @@ class Training(Stage):
                 if made is None or not are_among(made["weights"], saved):
                     with holding(self.engine.runtime.model, saved):
                         self._save(self._obtain_fit().suite, path)
-                elif is_monitored or files.folder_of(path) != folder:
+                    continue
+                unseen -= 1
+                if is_monitored or files.folder_of(path) != folder:
                     self._save(final.suite, path)
         finally:
             self.state.cache.suite = final.suite
+        if unseen > 0 and self.trainer.is_global_zero:  # Saved by hand, to any place.
+            files.pin(folder, self.state.name, self.engine.runtime.model)
 
     def _saved_weights(self, path: str) -> dict[str, Tensor] | None:
         """Read by rank 0, which alone is sure to see the file."""

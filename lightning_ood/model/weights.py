@@ -70,7 +70,8 @@ def nudged(model: nn.Module) -> dict[str, Tensor]:
     """
     generator, values = torch.Generator().manual_seed(0), {}
     for name, tensor in weights(model):
-        if tensor.requires_grad and tensor.numel() and (tensor == tensor.flatten()[0]).all():
+        trains = tensor.requires_grad and tensor.layout == torch.strided
+        if trains and tensor.numel() and (tensor == tensor.flatten()[0]).all():
             signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
             size = tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1
             values[name] = tensor.detach().cpu() + size * (signs if tensor.numel() > 1 else 1)

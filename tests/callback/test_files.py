@@ -87,6 +87,10 @@ def test_superseded_fits_and_stale_drafts_go(model):
 
 
 def test_fits_stay_while_any_checkpoint_needs_them():
+    class SavingItself(Model):
+        def on_train_end(self):
+            self.trainer.save_checkpoint("far/own.ckpt")
+
     def run(epochs, *callbacks, **options):
         return fit(OODCallback(CHECKED, dirpath="fits"), *callbacks, max_epochs=epochs, **options)
 
@@ -94,8 +98,9 @@ def test_fits_stay_while_any_checkpoint_needs_them():
     run(2, ModelCheckpoint("run", "best", monitor="epoch", mode="min"))
     Path("run/best.ckpt").rename("run/renamed.ckpt")
     run(3, ModelCheckpoint("run", "best", monitor="epoch", mode="max"))
-    run(4, enable_checkpointing=False)
-    for path in "far/away.ckpt", "run/renamed.ckpt", "run/best.ckpt":
+    run(4, model=SavingItself(), enable_checkpointing=False)
+    run(5, enable_checkpointing=False)
+    for path in "far/away.ckpt", "far/own.ckpt", "run/renamed.ckpt", "run/best.ckpt":
         assert_finds_a_fit(path)
 
 
