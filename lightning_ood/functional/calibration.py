@@ -54,7 +54,7 @@ def drift_p_value(scores: Array, calibration_scores: Array) -> Tensor:
 def drift_among(scores: Tensor, calibration: Tensor, dependence: float) -> Tensor:
     """`dependence` is the calibration's `serial_dependence`, which sorting would hide."""
     new, old = (each.reshape(-1).double().cpu().numpy() for each in (scores, calibration))
-    n = round(len(new) / max(serial_dependence(new), repetition(new, old)))
+    n = round(len(new) / max(serial_dependence(new, dependence), repetition(new, old)))
     m = round(len(old) / max(dependence, repetition(old, new)))
     independent = (n, m) == (len(new), len(old))
     test = ks_2samp(new, old, method="exact" if independent and n * m <= 4e6 else "asymp")

@@ -10,26 +10,32 @@ from scipy.stats import binom, rankdata
 _NEIGHBOURS = 32
 
 
-def serial_dependence(scores: np.ndarray) -> float:
-    """From the likeness of neighbours, as overlapping windows and video frames have it."""
+def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
+    """From the likeness of neighbours, as overlapping windows and video frames have it.
+
+    A short set hides its dependence, so a hint of any is enough to take the `expected` one.
+    """
     count = len(scores)
     if count < 8 or (scores[1:] >= scores[:-1]).all() or (scores[1:] <= scores[:-1]).all():
         return 1.0  # Sorted scores have lost their order.
     ranks = rankdata(scores) - (count + 1) / 2
-    if ranks[1:] @ ranks[:-1] < 3.1 * (ranks @ ranks) / count**0.5:
-        return 1.0
+    significance = ranks[1:] @ ranks[:-1] / (ranks @ ranks) * count**0.5
+    least = min(expected, count) if significance > 1 else 1.0
     # Independent rows that are sorted by class or source are no nearer to the next row than to one
     # a little further on.
-    lag = min(max(count // 100, 3), 16)
+    lag = min(max(count // 16, 3), 8)
     near, far = (np.abs(ranks[step:] - ranks[:-step]).mean() for step in (1, lag))
-    if far < near * (1 + 2 / count**0.5):
-        return 1.0
+    if significance < 3.1 or far < near * (1 + 2 / count**0.5):
+        return least
     # One lasting change is the drift to be found, though it would pass for a very long memory.
     before = np.arange(1, count)
     change = 1 + (ranks.cumsum()[:-1] ** 2 / (before * (count - before))).argmax()
     level = np.concatenate([part - part.mean() for part in np.split(ranks, [change])])
     whole, without_change = _correlation_time(ranks), _correlation_time(level)
-    return without_change if 4 * without_change < whole else whole
+    time = without_change if 4 * without_change < whole else whole
+    # The test counts rows on each side of a threshold, which are less alike than ranks. Against
+    # that, taking out the mean shortens the memory of a short set.
+    return min(max((1 + 0.7 * (time - 1)) * (1 + 6 * time / count), least), count)
 
 
 def _correlation_time(centred: np.ndarray) -> float:
