@@ -20,11 +20,13 @@ def columns_of(x: Any) -> list[str] | None:
     return [str(column) for column in x.columns] if hasattr(x, "columns") else None
 
 
-def as_table(x: Any, names: Sequence[str] | None = None, width: int | None = None) -> Tensor:
+def as_table(
+    x: Any, names: Sequence[str] | None = None, width: int | None = None, argument: str = "x"
+) -> Tensor:
     """`[rows, features]`. A DataFrame's columns are put in the order of `names`."""
-    table, columns = as_matrix(x, "x"), columns_of(x)
+    table, columns = as_matrix(x, argument), columns_of(x)
     if names is not None and columns is not None:
-        table = table[:, _positions(columns, names, "x")]
+        table = table[:, _positions(columns, names, argument)]
     if width not in (None, table.shape[1]):
         raise ValueError(f"`x` has {table.shape[1]} features, but the reference has {width}.")
     return table

@@ -1,11 +1,12 @@
 """The detectors by name."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 
 from lightning_ood.checks import require_choice
 from lightning_ood.detectors.base import Detector
+from lightning_ood.detectors.component import configured
 from lightning_ood.detectors.gaussian import (
     GMM,
     Mahalanobis,
@@ -53,13 +54,19 @@ Detectors = Sequence[Detector | str]
 
 def resolve(detectors: Detectors) -> list[Detector]:
     """Named copies of the detectors, so that fitting leaves the user's own as they are."""
-    if isinstance(detectors, str | Detector):
+    if isinstance(detectors := configured(detectors), str | Detector | Mapping):
         detectors = [detectors]
     resolved = []
-    for given in detectors:
+    for given in map(configured, detectors):
+        if isinstance(given, Mapping):
+            raise ValueError(
+                f"`detectors` must be a list of instances or names, but found the mapping {given}. "
+                "With Hydra, list each under its `_target_`, and let `instantiate` recurse."
+            )
         if not isinstance(given, Detector):
             require_choice(given, "detectors", CATALOGUE)
         detector = deepcopy(given) if isinstance(given, Detector) else CATALOGUE[given]()
+        vars(detector).pop("locked", None)
         if detector.evidence is not None:
             require_choice(detector.evidence, "evidence", (NOVELTY, SHIFT))
         if detector.view is not None and (

@@ -1,17 +1,28 @@
 """What detectors and combiners share: a name, and a state that can be moved and saved."""
 
 import re
+import sys
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import torch
 
-from lightning_ood.statistics.base import moved
+from lightning_ood.statistics.base import moved, takes_only_fields
 
 
 @dataclass(eq=False)
 class Component:
     """A subclass is a dataclass whose fields are its options. `fit` sets its other attributes."""
+
+    locked = False  # Set once a fit and its calibration rest on the options.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.locked and name in self.__dataclass_fields__:
+            raise AttributeError(
+                f"`{name}` cannot change on a fitted detector, as the combined score and the "
+                "p-values rest on it. Give it to a new suite's detector, and fit again."
+            )
+        super().__setattr__(name, value)
 
     @classmethod
     def default_name(cls) -> str:
@@ -20,7 +31,8 @@ class Component:
 
     def state(self) -> dict[str, Any]:
         """What a file holds of it: tensors, numbers, text, or lists of these, by name."""
-        return {option.name: getattr(self, option.name) for option in fields(self)} | vars(self)
+        state = {option.name: getattr(self, option.name) for option in fields(self)} | vars(self)
+        return {name: value for name, value in state.items() if name != "locked"}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -32,3 +44,18 @@ class Component:
     def to(self, device: torch.device | str) -> Self:
         """A copy on `device`."""
         return self.from_state(moved(self.state(), device))
+
+
+def configured(given: Any) -> Any:
+    """The component that `given` was, if Hydra has turned it into a config of its fields."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not isinstance(given, omegaconf.DictConfig):
+        return given
+    if not issubclass(kind := omegaconf.OmegaConf.get_type(given), Component):
+        return given
+    if not takes_only_fields(kind):
+        raise ValueError(
+            f"Hydra has kept only the dataclass fields of {kind.__name__}, and dropped its other "
+            "options. Add `_convert_: all` to the config that holds it."
+        )
+    return omegaconf.OmegaConf.to_object(given)

@@ -1,6 +1,5 @@
 """Detectors from where a row lies relative to the mean and the head's weights."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -94,15 +93,12 @@ class SHE(Detector):
     def fit(self, moments: Moments) -> None:
         self.classes, self.patterns = moments.classes, moments.means
         if not len(self.classes):
-            warnings.warn(
+            raise ValueError(
                 f"{self.name!r} found no reference row whose label is the index of its largest "
-                "logit, so it scores every row 0. Check the labels and the head.",
-                stacklevel=2,
+                "logit, so it has no class means. Check the labels and the head."
             )
 
     def score(self, rows: Rows) -> Tensor:
-        if not len(self.classes):
-            return torch.zeros_like(rows.features[:, 0])
         places = torch.searchsorted(self.classes, rows.predicted).clamp_max(len(self.classes) - 1)
         products = self.patterns.index_select(0, places).mul_(rows.features).sum(1)
         return torch.where(self.classes[places] == rows.predicted, -products, 0)

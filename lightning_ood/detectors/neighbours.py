@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
-from lightning_ood.functional.density import Bandwidth, Kernels, check_bandwidth
+from lightning_ood.functional.density import Kernels, check_bandwidth
 from lightning_ood.functional.gaussian import whiten
 from lightning_ood.functional.neighbours import Index
 from lightning_ood.functional.numerics import inner, length, logsumexp, squared_length, typical
@@ -100,7 +101,7 @@ class KDE(BankDetector):
         bandwidth: A number, `"scott"`, or `"cv"` for the best held-out likelihood.
     """
 
-    bandwidth: Bandwidth = "cv"
+    bandwidth: Any = "cv"  # Hydra refuses a union with literals.
 
     def __post_init__(self) -> None:
         check_bandwidth(self.bandwidth)

@@ -35,6 +35,12 @@ class Residual(Detector):
     dimensions: int | None = None
 
     needs = ("features", "head")
+    rounding = 0.0
+
+    @property
+    def least_spread(self) -> float:
+        """Features that fill only the principal subspace leave nothing but rounding outside it."""
+        return 100 * self.rounding
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:
@@ -52,6 +58,7 @@ class Residual(Detector):
         offset = moments.mean - self.origin
         axes = torch.linalg.eigh(moments.total_covariance.addr_(offset, offset)).eigenvectors
         self.minor_axes = axes[:, : width - dimensions].T.contiguous()
+        self.rounding = 1e-6 * float(offset.norm())
 
     def score(self, rows: Rows) -> Tensor:
         return self._residual(rows.features)
@@ -77,6 +84,7 @@ class ViM(Residual):
         residual = self._residual(features).mean().clamp_min(1e-6 * length(features).mean())
         # With negative logits the paper's ratio would turn the residual's direction round.
         self.alpha = head(features).amax(1).mean().abs() / residual
+        self.rounding *= float(self.alpha)
 
     def score(self, rows: Rows) -> Tensor:
         return self.alpha * self._residual(rows.features) + rows.task.energy(rows.logits)

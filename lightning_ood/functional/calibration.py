@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import comb
@@ -12,6 +13,7 @@ from lightning_ood.checks import Array, as_labels, as_matrix, as_scores
 from lightning_ood.functional.dependence import repetition, serial_dependence
 from lightning_ood.functional.entropy import two_sided
 from lightning_ood.functional.numerics import exact, sort
+from lightning_ood.functional.ties import snapped
 
 
 def p_value_among(scores: Tensor, sorted_calibration: Tensor) -> Tensor:
@@ -48,14 +50,20 @@ def drift_p_value(scores: Array, calibration_scores: Array) -> Tensor:
     Rows that repeat or resemble their neighbours count for less, so pass both sets in their order.
     """
     scores, calibration = _two_sets(scores, calibration_scores)
-    return drift_among(scores, calibration, serial_dependence(calibration.cpu().numpy()))
+    dependence = serial_dependence(calibration.cpu().numpy())
+    return drift_among(scores, calibration, dependence, ties=scores.new_empty(3, 0))
 
 
-def drift_among(scores: Tensor, calibration: Tensor, dependence: float) -> Tensor:
-    """`dependence` is the calibration's `serial_dependence`, which sorting would hide."""
-    new, old = (each.reshape(-1).double().cpu().numpy() for each in (scores, calibration))
-    n = round(len(new) / max(serial_dependence(new, dependence), repetition(new, old)))
-    m = round(len(old) / max(dependence, repetition(old, new)))
+def drift_among(scores: Tensor, calibration: Tensor, dependence: float, ties: Tensor) -> Tensor:
+    """Given the calibration's `serial_dependence`, which sorting would hide, and its ties."""
+    raw, new, old = (
+        each.reshape(-1).double().cpu().numpy()
+        for each in (scores, snapped(scores, ties), calibration)
+    )
+    # Some continuous scores land on a tie by chance, which must not pass for discrete data.
+    raw = new if np.isin(new, old).mean() > 0.75 else raw
+    n = round(len(new) / max(serial_dependence(new, dependence), repetition(raw, old)))
+    m = round(len(old) / max(dependence, repetition(old, raw)))
     independent = (n, m) == (len(new), len(old))
     test = ks_2samp(new, old, method="exact" if independent and n * m <= 4e6 else "asymp")
     p_value = test.pvalue

@@ -27,12 +27,15 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
     near, far = (np.abs(ranks[step:] - ranks[:-step]).mean() for step in (1, lag))
     if significance < 3.1 or far < near * (1 + 2 / count**0.5):
         return least
-    # One lasting change is the drift to be found, though it would pass for a very long memory.
-    before = np.arange(1, count)
-    change = 1 + (ranks.cumsum()[:-1] ** 2 / (before * (count - before))).argmax()
-    level = np.concatenate([part - part.mean() for part in np.split(ranks, [change])])
-    whole, without_change = _correlation_time(ranks), _correlation_time(level)
-    time = without_change if 4 * without_change < whole else whole
+    # A few lasting changes are the drift to be found, though they would pass for a long memory.
+    time = whole = _correlation_time(ranks)
+    level, before, changes = ranks, np.arange(1, count), set()
+    for least_gain in (4, 8, 12):
+        changes.add(1 + (level.cumsum()[:-1] ** 2 / (before * (count - before))).argmax())
+        level = np.concatenate([part - part.mean() for part in np.split(ranks, sorted(changes))])
+        if least_gain * (remaining := _correlation_time(level)) < whole:
+            time = remaining
+            break
     # The test counts rows on each side of a threshold, which are less alike than ranks. Against
     # that, taking out the mean shortens the memory of a short set.
     return min(max((1 + 0.7 * (time - 1)) * (1 + 6 * time / count), least), count)

@@ -39,12 +39,24 @@ class SharedSetting:
 @contextmanager
 def _ieee_products() -> Iterator[None]:
     onednn: Any = torch.backends.mkldnn
-    with ExitStack() as restore:
-        for backend in (torch.backends.cuda.matmul, onednn.matmul, onednn.conv):
-            if (precision := backend.fp32_precision) not in ("none", "ieee"):
-                restore.callback(setattr, backend, "fp32_precision", precision)
-                backend.fp32_precision = "ieee"
+    backends = torch.backends.cuda.matmul, onednn.matmul, onednn.conv
+    precisions = [backend.fp32_precision for backend in backends]
+    if set(precisions) <= {"none", "ieee"}:
         yield
+        return
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    # torch's older interface raises when it is read while the two disagree, so it follows too.
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = "none"  # What was inherited is to be inherited again.
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
 
 
 @contextmanager

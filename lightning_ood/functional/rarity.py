@@ -15,11 +15,11 @@ class Rarity(NamedTuple):
     knots: Tensor
     """`[scores, knots]`, rising."""
     levels: Tensor
-    """The evidence at each knot."""
+    """The evidence at each knot, likewise."""
     scales: Tensor
 
     @classmethod
-    def fit(cls, scores: Tensor, least_scales: Tensor | None = None) -> "Rarity":
+    def fit(cls, scores: Tensor, least_scales: Tensor) -> "Rarity":
         """From `[scores, rows]`."""
         ordered, count = scores.sort(1).values, scores.shape[1]
         below_tail = count - max(round(_TAIL * count), min(5, count // 2))
@@ -27,9 +27,12 @@ class Rarity(NamedTuple):
         knots = ordered[:, ranks]
         scales = (ordered[:, below_tail:] - knots[:, -1:]).mean(1, keepdim=True)
         scales = scales.maximum(ordered.std(1, keepdim=True) / 100).clamp_min(1e-30)
-        scales = scales if least_scales is None else scales.maximum(least_scales)
-        # Tied knots would make a step, which rounding could put a row on either side of.
+        scales = scales.maximum(least_scales)
+        # Tied knots would make a step, which rounding could put a row on either side of. So they
+        # lie a little apart, and all have the level of the first.
         spacing = 1e-3 * scales * torch.arange(_KNOTS, device=scores.device)
+        rises = knots.diff(prepend=knots[:, :1]) > 1e-6 * knots.abs() + 1e-3 * least_scales
+        ranks = (ranks * rises).cummax(1).values
         return cls(knots + spacing, -(1 - ranks.to(scores) / count).log(), scales)
 
     def evidence(self, scores: Tensor, heavy_tail: bool) -> Tensor:
@@ -37,9 +40,9 @@ class Rarity(NamedTuple):
 
         Past the last knot the tail is exponential or, if heavy, generalised Pareto with shape 1/4.
         """
-        upper = torch.searchsorted(self.knots, scores.contiguous()).clamp(1, len(self.levels) - 1)
+        upper = torch.searchsorted(self.knots, scores.contiguous()).clamp(1, _KNOTS - 1)
         low, high = self.knots.gather(1, upper - 1), self.knots.gather(1, upper)
         share = ((scores - low) / (high - low)).clamp(0, 1)
         excess = (scores - self.knots[:, -1:]).clamp_min(0) / self.scales
         tail = 4 * (excess / 4).log1p() if heavy_tail else excess
-        return self.levels[upper - 1].lerp(self.levels[upper], share) + tail
+        return self.levels.gather(1, upper - 1).lerp(self.levels.gather(1, upper), share) + tail

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from lightning_ood.checks import Array, as_finite, require_finite
+from lightning_ood.checks import Array, as_finite, as_tensor, require_finite
 from lightning_ood.functional.entropy import as_variances, row_sums
 from lightning_ood.functional.numerics import exact, tiles
 
@@ -67,7 +67,8 @@ def _distribution_surprise(distribution: Distribution, x: Tensor) -> Tensor:
             f"{type(distribution).__name__} has no `entropy()`, which typicality needs. "
             "Pass its (mean, variance) for a Gaussian approximation."
         ) from error
-    surprise = (-distribution.log_prob(x.to(entropy.dtype)).double() - entropy).detach()
+    log_prob = distribution.log_prob(x.to(entropy.device, entropy.dtype))
+    surprise = -as_tensor(log_prob, "log_prob(x)").double() - as_tensor(entropy, "entropy()")
     require_finite(surprise, "log_prob(x)")
     if surprise.numel() % rows:
         raise ValueError(f"`x` is one event of shape {list(shape)}. Pass it as `x[None]`.")

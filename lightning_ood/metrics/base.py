@@ -6,11 +6,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.wrappers import BootStrapper
 
 from lightning_ood import distributed
 from lightning_ood.checks import postponing, settle, working_device
@@ -35,6 +38,7 @@ class MergingMetric(Metric):
     is_differentiable = False
     full_state_update = False
     options: Tensor
+    _bootstrap: dict[str, Any] | None = None
 
     def __init__(self, names: Sequence[str], options: object, **kwargs: Any) -> None:
         # A result cached on some ranks only would leave the others waiting in the sync.
@@ -75,7 +79,11 @@ class MergingMetric(Metric):
         """The result over every update since the last reset, on all ranks."""
         settle(self._verdicts)
         with exact():
-            return self._evaluate(self._state)
+            result = self._evaluate(self._state)
+        # `BootStrapper` needs results in the precision of its quantiles.
+        if self._bootstrap and isinstance(quantile := self._bootstrap["quantile"], Tensor):
+            return result.to(quantile.dtype)
+        return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Update, and return the result for this batch alone."""
@@ -104,10 +112,28 @@ class MergingMetric(Metric):
             )
         if isinstance(other, MergingMetric):
             settle(other._verdicts)
-        with exact():
-            theirs = moved({name: state[name] for name in self._names}, self.device)
-            vars(self).update(self._merge(moved(self._state, self.device), theirs))
+        self._absorb(state)
         self._update_count += 1
+
+    @exact()
+    def _absorb(self, state: dict[str, Any]) -> None:
+        theirs = moved({name: state[name] for name in self._names}, self.device)
+        vars(self).update(self._merge(moved(self._state, self.device), theirs))
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        """How `Running` adds each batch of its window."""
+        self._absorb(incoming_state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`BootStrapper` tells its copies of a Metric nothing, so they look who is making them."""
+        super().__setstate__(state)
+        for frame, _ in walk_stack(currentframe()):
+            if frame.f_code is BootStrapper.__init__.__code__:
+                self._bootstrap = {"quantile": frame.f_locals.get("quantile")}
+
+    def _require_not_resampled(self, argument: object, name: str, way_out: str) -> None:
+        if self._bootstrap and isinstance(argument, Tensor):
+            raise ValueError(f"`BootStrapper` resamples every tensor, and so `{name}`. {way_out}")
 
     def reset(self) -> None:
         vars(self).update(self._empty())  # torchmetrics clears lists in place, even shared ones.

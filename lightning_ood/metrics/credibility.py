@@ -85,10 +85,15 @@ class Credibility(MergingMetric):
             return self._result(self._state)
 
     def reset(self) -> None:
-        kept = {name: part for name, part in self._state.items() if name.startswith("reference")}
+        kept = {name: list(part) for name, part in _reference_of(self._state).items()}
         super().reset()
         if not self.reset_reference:
             vars(self).update(kept)
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        # A reference that outlives `reset` is here already, and in every batch of the window.
+        again = {} if self.reset_reference else _reference_of(self._empty())
+        super()._reduce_states(incoming_state | again)
 
     def _merge(self, first: State, second: State) -> State:
         tables = [
@@ -136,7 +141,10 @@ class Credibility(MergingMetric):
 
     def _evaluate_batch(self, batch: State, earlier: State) -> Tensor:
         """NaN where a batch alone has no score: reference rows, or no class with two rows."""
-        references = {name: part for name, part in earlier.items() if name.startswith("reference")}
         if not (self._marginals(batch, "test").counts >= 2).any():
             return torch.tensor(torch.nan, dtype=torch.float64, device=self.device)
-        return self._evaluate(batch | references)
+        return self._evaluate(batch | _reference_of(earlier))
+
+
+def _reference_of(state: State) -> State:
+    return {name: part for name, part in state.items() if name.startswith("reference")}

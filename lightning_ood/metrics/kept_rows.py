@@ -21,6 +21,7 @@ class RowMetric(MergingMetric):
 
     def _keep(self, batch: State, scores: Tensor, values: Tensor, ids: Array | None) -> None:
         batch["scores"], batch["values"] = [scores.clone()], [values.clone()]
+        self._require_not_resampled(ids, "ids", "Leave them out, or its repeats would be dropped.")
         if ids is not None:
             ids = as_paired(ids, "ids", scores)
             if ids.is_floating_point():

@@ -75,6 +75,8 @@ class MahalanobisDistance(MeanOverRows):
         self._whitening: _Derived[Tensor] = _Derived()
 
     def update(self, x: Array, mean: Array, cov: Array) -> None:
+        for name, argument in (("mean", mean), ("cov", cov)):
+            self._require_not_resampled(argument, name, "Pass it as a NumPy array.")
         with self._updating() as batch:
             whitening = self._whitening(cov, "cov", lambda cov: checked_whitening(cov, self.jitter))
             self._keep(batch, whitened_distance(x, mean, whitening))
@@ -92,6 +94,7 @@ class KernelDensityScore(MeanOverRows):
         self._kernels: _Derived[Kernels] = _Derived()
 
     def update(self, x_test: Array, x_reference: Array) -> None:
+        self._require_not_resampled(x_reference, "x_reference", "Pass it as a NumPy array.")
         with self._updating() as batch:
             kernels = self._kernels(x_reference, "x_reference", self._fit)
             x = as_points(x_test, "x_test", len(kernels.centre))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, fields
+from inspect import signature
 from typing import Any, Self
 
 import torch
@@ -23,8 +24,14 @@ class Statistic(ABC):
 
     @property
     def key(self) -> Hashable:
-        """Statistics with equal keys are computed once."""
-        return type(self), *(getattr(self, option.name) for option in fields(self))
+        """Of an empty statistic: its kind, and its attributes that are plain values."""
+        return type(self), repr([each for each in sorted(vars(self).items()) if _is_plain(each)])
+
+    @property
+    def shareable(self) -> bool:
+        """Whether the key holds every option, so that those with equal keys are computed once."""
+        options = [getattr(self, option.name, self) for option in fields(self)]
+        return takes_only_fields(type(self)) and _is_plain(options)
 
     @property
     def needs_logits(self) -> bool:
@@ -44,6 +51,17 @@ class Statistic(ABC):
     def to(self, device: torch.device | str) -> Self:
         vars(self).update(moved(vars(self), device))
         return self
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | None)
+
+
+def takes_only_fields(kind: Any) -> bool:
+    """Whether the fields of this dataclass are all that its constructor takes."""
+    return signature(kind).parameters.keys() <= {option.name for option in fields(kind)}
 
 
 def moved(value: Any, device: torch.device | str) -> Any:

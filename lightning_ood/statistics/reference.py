@@ -1,6 +1,6 @@
 """One pass over the reference data, feeding any number of statistics."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable
 from typing import Self
 
 import torch
@@ -14,26 +14,25 @@ from lightning_ood.statistics.seen import SeenRows
 BLOCK = 2560
 HOLDOUT = 1024
 
+Place = tuple[str | None, Hashable]
+"""The view that a statistic summarises, and what tells it from the others."""
+
 
 class Reference(Statistic):
     """The statistics that a suite's detectors asked for, and a few rows held out of them.
 
     Detectors fitted without the held-out rows show what fresh ID rows will score. Those rows go
     into the statistics afterwards, so none is lost.
-
-    Args:
-        statistics: Each with the view that it summarises.
     """
 
-    def __init__(
-        self, statistics: Iterable[tuple[str | None, Statistic]], first: Rows, hold_out: bool
-    ) -> None:
-        self.statistics = {(view, statistic.key): statistic for view, statistic in statistics}
+    def __init__(self, statistics: dict[Place, Statistic], first: Rows, hold_out: bool) -> None:
+        self.statistics = statistics
         self.example = first[:64].clone()
         self.hold_out = hold_out
         self.head: Head | None = None
         self.count = 0
         self.seen = SeenRows()
+        self.names: dict[str, list[str]] = {}  # Of the columns, where they came as a DataFrame.
         self.buffer = Buffer[Rows](BLOCK)
         self.held: list[Rows] = []
         self.waiting: list[Rows] = []  # For a head, which a stream may name only at the fit.
@@ -64,7 +63,13 @@ class Reference(Statistic):
         self._require_like_example(other.example)
         if other.statistics.keys() != self.statistics.keys():
             raise ValueError("Only suites with the same detectors can merge.")
+        if self.names | other.names != other.names | self.names:
+            raise ValueError(
+                f"Only suites whose columns are in the same order can merge, found {self.names} "
+                f"and {other.names}."
+            )
         other._flush()
+        self.names |= other.names
         self.head = self.head or other.head
         self.count += other.count
         self.seen.merge(other.seen)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_ood.checks import require_choice
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
-from lightning_ood.detectors.component import Component
+from lightning_ood.detectors.component import Component, configured
 from lightning_ood.functional.rarity import Rarity
 
 
@@ -101,7 +101,9 @@ class SumOfEvidence(Combiner):
             100
         )
         self.of_detectors = list(Rarity.fit(scores, _least_spreads(detectors, scores)))
-        self.of_kinds = list(Rarity.fit(self._by_kind(scores)))
+        # On discrete data the evidence may not vary at all.
+        least = 0.01 * self.weights.amax(1, keepdim=True).clamp_max(1)
+        self.of_kinds = list(Rarity.fit(self._by_kind(scores), least))
 
     def join(self, scores: Tensor) -> dict[str, Tensor]:
         # A sum of evidence has an exponential tail already.
@@ -136,7 +138,7 @@ DEFAULT_RULE = SumOfEvidence.name
 
 
 def as_combiner(given: Combiner | str) -> Combiner:
-    if isinstance(given, Combiner):
+    if isinstance(given := configured(given), Combiner):
         return deepcopy(given)
     require_choice(given, "combiner", COMBINERS)
     return COMBINERS[given]()

@@ -13,12 +13,27 @@ from lightning_ood.detectors.logits import Tempered
 from lightning_ood.functional.calibration import drift_among, fit_temperature, p_value_among
 from lightning_ood.functional.dependence import serial_dependence
 from lightning_ood.functional.numerics import exact, sort, tiles
+from lightning_ood.functional.ties import find_ties, snapped
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import moved
 from lightning_ood.statistics.seen import Seen, held_out
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 
 Scores = dict[str, Tensor]
+
+
+class Traits(NamedTuple):
+    """Of one score on the calibration rows."""
+
+    dependence: float
+    """How many rows, in the order they came in, were worth one independent row."""
+    ties: Tensor
+    """As `find_ties` gives them."""
+
+    @classmethod
+    def of(cls, scores: Tensor, least_scale: float) -> "Traits":
+        ties = find_ties(scores, least_scale)
+        return cls(serial_dependence(snapped(scores, ties).cpu().numpy()), ties)
 
 
 class Fit(NamedTuple):
@@ -31,12 +46,13 @@ class Fit(NamedTuple):
     combiner: Combiner
     calibration: Scores
     """Sorted, by the score's name. It is empty until `calibrated`."""
-    dependence: dict[str, float]
-    """How many calibration rows, in the order they came in, were worth one independent row."""
+    traits: dict[str, Traits]
     seen: Seen
     """Hashes of the reference rows. They stay on the CPU."""
-    fallback: tuple[Combiner, Scores, dict[str, float]] | None = None
-    """The combiner, calibration and dependence for rows that come without the views."""
+    names: dict[str, list[str]]
+    """The column names of each argument that was a DataFrame."""
+    fallback: tuple[Combiner, Scores, dict[str, Traits]] | None = None
+    """The combiner, calibration and traits for rows that come without the views."""
 
     @property
     def device(self) -> torch.device:
@@ -54,8 +70,13 @@ class Fit(NamedTuple):
             example=self.example.to(device),
             combiner=self.combiner.to(device),
             calibration=moved(self.calibration, device),
+            traits=moved(self.traits, device),
             fallback=self.fallback
-            and (self.fallback[0].to(device), moved(self.fallback[1], device), self.fallback[2]),
+            and (
+                self.fallback[0].to(device),
+                moved(self.fallback[1], device),
+                moved(self.fallback[2], device),
+            ),
         )
 
     def without_views(self) -> "Fit":
@@ -63,7 +84,9 @@ class Fit(NamedTuple):
         if self.fallback is None:
             return self
         own = {name: each for name, each in self.detectors.items() if each.view is None}
-        return Fit(own, self.head, self.example.replace(views={}), *self.fallback, self.seen)
+        return Fit(
+            own, self.head, self.example.replace(views={}), *self.fallback, self.seen, self.names
+        )
 
     def only(self, name: str) -> "Fit":
         """With just the detectors that this score needs."""
@@ -97,7 +120,7 @@ class Fit(NamedTuple):
         A non-finite row scores infinity. Rows that were `checked` to be finite skip that pass.
         """
         scores = detect(self.detectors.values(), rows, self.head, self.example, checked)
-        joined = self.combiner(per_row(scores) if self.example.views else scores)
+        joined = self._join(per_row(scores) if self.example.views else scores)
         return moved(scores | joined, rows.device)
 
     @exact()
@@ -116,9 +139,26 @@ class Fit(NamedTuple):
         if fit.fallback is not None:
             plain = fit.without_views()
             own = {name: table[name] for name in plain.detectors}
-            fit = fit._replace(fallback=(plain.combiner, *_summary(own | plain.combiner(own))))
-        calibration, dependence = _summary(table)
-        return fit._replace(calibration=calibration, dependence=dependence)
+            plain = plain._summarising(own | plain.combiner(own))
+            fit = fit._replace(fallback=(plain.combiner, plain.calibration, plain.traits))
+        return fit._summarising(table)
+
+    def _summarising(self, table: Scores) -> "Fit":
+        # A tie at 0 says nothing of its own scale. Joined scores are standardised, but one is not.
+        scales = {name: 50 * each.least_spread for name, each in self.detectors.items()}
+        joined = scales[self.combiner.names[0]] if len(self.combiner.names) == 1 else 1.0
+        traits = {name: Traits.of(table[name], scales[name]) for name in self.detectors}
+        if not self.example.task.dense:
+            table = table | self._replace(traits=traits)._join(table)
+        traits |= {name: Traits.of(s, joined) for name, s in table.items() if name not in traits}
+        calibration = {name: sort(snapped(s, traits[name].ties)) for name, s in table.items()}
+        return self._replace(calibration=calibration, traits=traits)
+
+    def _join(self, scores: Scores) -> Scores:
+        """With ties restored first, as a combiner may amplify the rounding that broke them."""
+        if self.traits and not self.example.task.dense:
+            scores = {n: snapped(scores[n], self.traits[n].ties) for n in self.combiner.names}
+        return self.combiner(scores)
 
     def _tempered(self, scores: Scores, rows: Rows) -> tuple["Fit", Scores]:
         """Fit temperatures on half of the calibration rows. Returns the other half's scores."""
@@ -150,11 +190,15 @@ class Fit(NamedTuple):
 
     def p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
         calibration = self.calibration_of(name)
-        return p_value_among(scores.to(calibration), calibration).to(scores.device)
+        own = snapped(scores.to(calibration), self.traits[name].ties)
+        return p_value_among(own, calibration).to(scores.device)
 
     def drift_p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
         """Of a set's scores, in the data's order."""
-        return drift_among(scores, self.calibration_of(name), self.dependence.get(name, 1.0))
+        calibration = self.calibration_of(name)
+        return drift_among(scores.to(calibration), calibration, *self.traits[name]).to(
+            scores.device
+        )
 
     def can_flag_at(self, alpha: float) -> bool:
         return alpha >= 1 / (len(self.calibration.get(COMBINED, ())) + 1)
@@ -206,13 +250,6 @@ def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: b
     stacked = torch.stack(table)
     stacked = stacked.where(~stacked.isnan() & finite, torch.inf)
     return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
-
-
-def _summary(scores: Scores) -> tuple[Scores, dict[str, float]]:
-    return (
-        {name: sort(each) for name, each in scores.items()},
-        {name: serial_dependence(each.cpu().numpy()) for name, each in scores.items()},
-    )
 
 
 def per_row(scores: Mapping[str, Tensor]) -> Scores:

@@ -11,7 +11,8 @@ from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import require_needs
 from lightning_ood.functional.numerics import exact
 from lightning_ood.rows import Head, Rows
-from lightning_ood.statistics.reference import Reference
+from lightning_ood.statistics import Statistic
+from lightning_ood.statistics.reference import Place, Reference
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.defaults import default_detectors
 from lightning_ood.suite.fit import Fit, detect, per_row
@@ -54,10 +55,20 @@ def add_rows(
         detectors = choose(recipe, rows, has_head="features" in rows)
         if recipe.detectors is None and head is None:
             detectors += choose(recipe, rows, has_head=False)
-        statistics = [(d.view, each) for d in detectors for each in d.statistics().values()]
+        statistics = {
+            _place(detector, name, each): each
+            for detector in detectors
+            for name, each in detector.statistics().items()
+        }
         reference = Reference(statistics, rows, hold_out=len(detectors) > 1)
     reference.update(rows, head)
     return reference
+
+
+def _place(detector: Detector, name: str, statistic: Statistic) -> Place:
+    """Detectors share a statistic only if its key surely holds all of its options."""
+    owner = None if statistic.shareable else (detector.name, name)
+    return detector.view, (statistic.key, owner)
 
 
 def _require_matching(head: Head, rows: Rows) -> None:
@@ -114,8 +125,9 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
         example=_without_rows(example.replace(views=viewed)),
         combiner=combiner,
         calibration={},
-        dependence={},
+        traits={},
         seen=reference.seen.tables(),
+        names=reference.names,
         fallback=(without_views, {}, {}) if viewed and without_views else None,
     )
 
@@ -128,7 +140,7 @@ def _without_rows(rows: Rows) -> Rows:
 
 def _fitted(detector: Detector, reference: Reference, head: Head | None) -> Detector:
     arguments: dict[str, object] = {
-        name: reference.statistics[detector.view, wish.key]
+        name: reference.statistics[_place(detector, name, wish)]
         for name, wish in detector.statistics().items()
     }
     detector = copy(detector)

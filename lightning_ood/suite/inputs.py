@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_finite, as_labels, as_matrix
+from lightning_ood.credibility.naming import as_table, columns_of
 from lightning_ood.functional.entropy import as_variances, two_sided
 from lightning_ood.functional.numerics import tiles
 from lightning_ood.rows import Rows
@@ -47,6 +48,27 @@ def as_rows(
     if labels is not None and task.labelled:
         rows = Rows(task, **columns, labels=as_labels(labels, "labels", len(rows)))
     return rows.to(rows.device, rows.dtype)
+
+
+def in_order(arguments: dict[str, Any], names: dict[str, list[str]]) -> dict[str, Any]:
+    """With each DataFrame's columns in the order of `names`, which come from `names_in`."""
+
+    def ordered(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {view: ordered(f"{key}[{view!r}]", each) for view, each in value.items()}
+        return (
+            as_table(value, names[key], argument=key)
+            if key in names and columns_of(value)
+            else value
+        )
+
+    return {key: ordered(key, value) for key, value in arguments.items()}
+
+
+def names_in(arguments: dict[str, Any]) -> dict[str, list[str]]:
+    """The column names of each argument that is a DataFrame."""
+    views = {f"views[{name!r}]": each for name, each in (arguments.get("views") or {}).items()}
+    return {key: found for key, each in (arguments | views).items() if (found := columns_of(each))}
 
 
 def pieces(arguments: dict[str, Any]) -> list[dict[str, Any]]:

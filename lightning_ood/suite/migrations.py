@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 Tree = dict[str, Any]
 """Where only a file's header was read, its tensors are None."""
 
@@ -33,7 +35,8 @@ def _from_1(tree: Tree) -> Tree:
             "views": {},
             "combiner": {"kind": "mean", "state": mean | {"names": names}},
             "calibration": tree["calibration"],
-            "dependence": {},
+            "traits": {name: (1.0, torch.empty(3, 0)) for name, _ in tree["calibration"]},
+            "names": {},
             "seen": {},
             "fallback": None,
         },

@@ -13,7 +13,7 @@ from lightning_ood.detectors import CATALOGUE, Detector
 from lightning_ood.detectors.component import Component
 from lightning_ood.rows import Head, Rows
 from lightning_ood.suite.combine import COMBINERS, Combiner
-from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.fit import Fit, Traits
 from lightning_ood.tasks import Task
 
 C = TypeVar("C", bound=Component)
@@ -28,6 +28,9 @@ class SavedComponent(TypedDict):
     state: dict[str, Any]
 
 
+SavedTraits = Mapping[str, tuple[float, Tensor]]
+
+
 class SavedFit(TypedDict):
     detectors: list[SavedComponent]
     head: dict[str, Tensor] | None
@@ -35,9 +38,10 @@ class SavedFit(TypedDict):
     views: dict[str, Tensor]
     combiner: SavedComponent
     calibration: list[tuple[str, Tensor]]
-    dependence: dict[str, float]
+    traits: SavedTraits
     seen: dict[str, Tensor]
-    fallback: tuple[SavedComponent, list[tuple[str, Tensor]], dict[str, float]] | None
+    names: dict[str, list[str]]
+    fallback: tuple[SavedComponent, list[tuple[str, Tensor]], SavedTraits] | None
 
 
 class Provenance(TypedDict):
@@ -102,11 +106,16 @@ def save_fit(fit: Fit) -> SavedFit:
         "views": fit.example.views,
         "combiner": save_component(fit.combiner),
         "calibration": list(fit.calibration.items()),
-        "dependence": fit.dependence,
+        "traits": fit.traits,
+        "names": fit.names,
         "seen": fit.seen,
         "fallback": fallback
         and (save_component(fallback[0]), list(fallback[1].items()), fallback[2]),
     }
+
+
+def _load_traits(saved: SavedTraits) -> dict[str, Traits]:
+    return {name: Traits(*each) for name, each in saved.items()}
 
 
 def load_fit(saved: SavedFit, task: Task, own: OwnClasses) -> Fit:
@@ -117,7 +126,9 @@ def load_fit(saved: SavedFit, task: Task, own: OwnClasses) -> Fit:
         example=Rows(task, **saved["example"], views=saved["views"]),
         combiner=load_combiner(saved["combiner"], own),
         calibration=dict(saved["calibration"]),
-        dependence=saved["dependence"],
+        traits=_load_traits(saved["traits"]),
+        names=saved["names"],
         seen=saved["seen"],
-        fallback=fallback and (load_combiner(fallback[0], own), dict(fallback[1]), fallback[2]),
+        fallback=fallback
+        and (load_combiner(fallback[0], own), dict(fallback[1]), _load_traits(fallback[2])),
     )

@@ -1,7 +1,9 @@
 """Any number of detectors, fitted in one pass and calibrated together."""
 
 import warnings
+from collections.abc import Mapping
 from copy import copy, deepcopy
+from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -20,7 +22,7 @@ from lightning_ood.suite import schema, storage
 from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
 from lightning_ood.suite.fit import Fit, per_row
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
-from lightning_ood.suite.inputs import as_rows, pieces
+from lightning_ood.suite.inputs import as_rows, in_order, names_in, pieces
 from lightning_ood.tasks import task_named
 
 
@@ -78,9 +80,12 @@ class DetectorSuite:
         return f"DetectorSuite({names or ''}, alpha={self.alpha}, {state})"
 
     @property
-    def detectors(self) -> dict[str, Detector]:
-        """The fitted detectors, by name."""
-        return fit_of(self).detectors
+    def detectors(self) -> Mapping[str, Detector]:
+        """The fitted detectors, by name. Their options cannot be changed."""
+        detectors = fit_of(self).detectors
+        for detector in detectors.values():
+            detector.locked = True
+        return MappingProxyType(detectors)
 
     @property
     def calibration(self) -> dict[str, Tensor]:
@@ -96,18 +101,20 @@ class DetectorSuite:
         **outputs: Any,
     ) -> None:
         """Add a batch of reference rows for the next `fit`. Memory does not grow with them."""
-        rows = self._reference_rows(features, labels, **outputs)
-        self._reference = add_rows(self._reference, self._recipe, rows, self._as_head(head))
+        self._reference = self._extended(
+            {"features": features, **outputs}, labels, self._as_head(head)
+        )
 
     @exact()
     def merge(self, other: "DetectorSuite") -> None:
         """Add the rows that another suite with the same detectors has had through `update`."""
         if other._reference is None:
             raise ValueError("`other` has no rows to merge. Merge after `update`, before `fit`.")
+        theirs = deepcopy(other._reference)
         if self._reference is None:
-            self._reference = deepcopy(other._reference)
+            self._reference = theirs
         else:
-            self._reference.merge(other._reference)
+            self._reference.merge(theirs.to(self._reference.example.device))
 
     def fit(
         self,
@@ -130,9 +137,7 @@ class DetectorSuite:
         reference = self._reference
         head = self._as_head(head) or (reference.head if reference else None)
         if any(given is not None for given in (features, *outputs.values())):
-            rows = self._reference_rows(features, labels, **outputs)
-            choose(self._recipe, rows, head is not None)
-            reference = add_rows(reference, self._recipe, rows, head)
+            reference = self._extended({"features": features, **outputs}, labels, head, last=True)
         with distributed.alone(not across_ranks):
             self._fit = fit_reference(reference, self._recipe, head)
         self._reference = self.profile = self.provenance = None
@@ -153,7 +158,8 @@ class DetectorSuite:
                 "has dropped them. To keep them, give the callback `calibration_data=`.",
                 stacklevel=2,
             )
-        rows = fit.conform(as_rows(fit.example.task, features, labels, **outputs))
+        given = in_order({"features": features, **outputs}, fit.names)
+        rows = fit.conform(as_rows(fit.example.task, labels=labels, **given))
         self._fit = fit.calibrated(per_row(fit.score(rows, checked=True)), _identified(rows))
         return self
 
@@ -220,9 +226,17 @@ class DetectorSuite:
     def _as_head(self, head: Any) -> Head | None:
         return None if head is None else Head.of(head, task_named(self.task).softmax)
 
-    def _reference_rows(self, *data: Any, **outputs: Any) -> Rows:
-        task = task_named(self.task)
-        return task.reference_rows(_identified(as_rows(task, *data, **outputs)), None)
+    def _extended(
+        self, given: dict[str, Any], labels: Array | None, head: Head | None, last: bool = False
+    ) -> Reference:
+        task, known = task_named(self.task), self._reference.names if self._reference else {}
+        rows = as_rows(task, labels=labels, **in_order(given, known))
+        rows = task.reference_rows(_identified(rows), None)
+        if last:  # No head can come later, so what a detector lacks shows before the work.
+            choose(self._recipe, rows, head is not None)
+        reference = add_rows(self._reference, self._recipe, rows, head)
+        reference.names = names_in(given) | known
+        return reference
 
 
 def _identified(rows: Rows) -> Rows:
@@ -233,7 +247,7 @@ def _identified(rows: Rows) -> Rows:
 def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[str, Tensor]:
     first, *rest = (
         fit.score(fit.conform(as_rows(fit.example.task, **piece)), checked=True)
-        for piece in pieces({"features": features, **outputs})
+        for piece in pieces(in_order({"features": features, **outputs}, fit.names))
     )
     if not rest:
         return first
