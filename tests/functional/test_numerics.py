@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_ood.functional.numerics import inner
+from lightning_ood.functional.numerics import exact, inner
 
 
 @pytest.mark.parametrize(
@@ -12,3 +12,33 @@ def test_inner_is_a_matrix_product_on_every_route(shape):
     offset = torch.randn(shape[1])
     expected = rows.double() @ others.double().T + offset
     torch.testing.assert_close(inner(rows, others, offset).double(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def backends():
+    """Those that `exact` sets, with torch's defaults restored afterwards."""
+    own = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv
+    yield own
+    torch.set_float32_matmul_precision("highest")
+    for backend in (torch.backends, *own):
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_exact_keeps_both_of_torchs_interfaces_readable(backends, precision):
+    torch.set_float32_matmul_precision(precision)
+    before = [backend.fp32_precision for backend in backends]
+    with exact():
+        assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.get_float32_matmul_precision() == precision
+    assert [backend.fp32_precision for backend in backends] == before
+
+
+def test_exact_leaves_an_inherited_precision_inherited(backends):
+    torch.backends.fp32_precision = "tf32"
+    with exact():
+        assert {backend.fp32_precision for backend in backends} == {"ieee"}
+    assert {backend.fp32_precision for backend in backends} == {"tf32"}
+    torch.backends.fp32_precision = "ieee"
+    assert {backend.fp32_precision for backend in backends} == {"ieee"}

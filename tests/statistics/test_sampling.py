@@ -4,6 +4,7 @@ from scipy import stats
 
 from lightning_ood.rows import Rows
 from lightning_ood.statistics import FeatureBank
+from lightning_ood.statistics.sampling import row_hashes
 from tests.statistics.filling import filled
 
 
@@ -25,3 +26,16 @@ def test_bank_is_a_uniform_sample():
 def test_repeated_rows_cannot_crowd_the_bank():
     rows = Rows(features=(torch.arange(5000.0) % 40)[:, None])
     assert len(filled(lambda: FeatureBank(100), rows).features().unique()) == 40
+
+
+@pytest.mark.parametrize("shape", [(7,), (8,), (130,), (3, 16, 16)])
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.long]
+)
+def test_row_hashes_tell_rows_apart_in_any_batch_and_layout(shape, dtype):
+    rows = torch.randint(2, (500, *shape)).to(dtype)
+    hashes = row_hashes(rows)
+    assert len(hashes.unique()) == len(rows.flatten(1).float().unique(dim=0))
+    assert row_hashes(rows[1:2]).equal(hashes[1:2])
+    assert row_hashes(rows.transpose(0, 1).contiguous().transpose(0, 1)).equal(hashes)
+    assert row_hashes(rows[:0]).shape == (0,)

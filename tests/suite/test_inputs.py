@@ -106,3 +106,33 @@ def test_missing_steps_are_named(suite):
         DetectorSuite().score(FAR)
     with pytest.raises(NotFittedError, match="`calibrate`"):
         suite.fit(*TRAIN).is_ood(FAR)
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_a_dataframes_columns_are_matched_by_name(as_view):
+    def given(table):
+        return (
+            {"features": x[table.index], "views": {"input": table}}
+            if as_view
+            else {"features": table}
+        )
+
+    x = torch.randn(600, 4) * torch.tensor([1, 10, 100, 1000])
+    table = pd.DataFrame(x.numpy(), columns=list("abcd"))
+    turned = table[list("dacb")]
+    plain = DetectorSuite().fit(**given(table[:400])).calibrate(**given(table[400:500]))
+    suite = DetectorSuite()
+    suite.update(**given(table[:200]))
+    suite.fit(**given(turned[200:400])).calibrate(**given(turned[400:500])).save("suite")
+    for each in (suite, DetectorSuite.load("suite")):
+        assert each.p_value(**given(turned[500:])).equal(plain.p_value(**given(table[500:])))
+        with pytest.raises(ValueError, match=r"lacks \['a'\] and adds \['e'\]"):
+            each.score(**given(table.rename(columns={"a": "e"})))
+
+
+def test_suites_with_their_columns_in_other_orders_do_not_merge():
+    table, suites = pd.DataFrame(np.eye(2), columns=["a", "b"]), [DetectorSuite(), DetectorSuite()]
+    suites[0].update(table)
+    suites[1].update(table[["b", "a"]])
+    with pytest.raises(ValueError, match="same order"):
+        suites[0].merge(suites[1])
