@@ -93,6 +93,7 @@ class Runtime:
             torch.inference_mode(False),
             torch.no_grad(),
             uncompiled,
+            _keeping_adapters_apart(self.model),
             evaluating(self.model),
             self.keeping_buffers(),
         ):
@@ -119,6 +120,22 @@ class Runtime:
             if writable and name in values and values[name].shape == buffer.shape:
                 with torch.inference_mode(buffer.is_inference()):
                     buffer.data.copy_(values[name])
+
+
+@contextmanager
+def _keeping_adapters_apart(model: nn.Module) -> Iterator[None]:
+    """loralib's `eval()` merges an adapter into its layer's weight, after which it cannot train."""
+    apart = [m for m in model.modules() if m.training and vars(m).get("merged") is False]
+    before = [
+        (each, each.detach().to("cpu", copy=True)) for part in apart for each in part.parameters()
+    ]
+    try:
+        yield
+    finally:
+        for part in apart:
+            vars(part)["merged"] = False
+        for parameter, values in before:
+            parameter.data.copy_(values)
 
 
 @contextmanager

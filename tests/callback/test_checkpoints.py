@@ -69,7 +69,7 @@ def test_given_data_outranks_a_saved_fit_and_never_overwrites_it():
     before = Path("checkpoints/ood.safetensors").read_bytes()
     ood = OODCallback(CHECKED, reference_data=loader(*VAL))
     trainer(ood).test(model, loader(*TEST))
-    assert_scores_match(ood.scores["id"], model, TEST[0], by_hand(model, train=VAL))
+    assert_scores_match(ood.scores["id"], model, TEST[0], by_hand(model, train=VAL, val=TRAIN))
     assert Path("checkpoints/ood.safetensors").read_bytes() == before
     trainer(ood := OODCallback()).test(model, loader(*TEST))
     assert_scores_match(ood.scores["id"], model, TEST[0])

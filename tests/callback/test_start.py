@@ -80,6 +80,31 @@ def test_what_an_adapter_hides_until_it_has_trained():
     assert_refused_at_the_start(OODCallback(["vim"]), "head", adapted(Subclass))
 
 
+def test_an_adapter_that_eval_merges_still_trains():
+    class Merging(Subclass):
+        def __init__(self):
+            super().__init__()
+            self.merged = False
+
+        def train(self, mode=True):
+            if mode == self.merged:
+                self.weight.data += (-1 if mode else 1) * (self.a @ self.b).T.data
+                self.merged = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return nn.Linear.forward(self, x) if self.merged else super().forward(x)
+
+    def train(*callbacks):
+        torch.manual_seed(0)
+        trainer(*callbacks).fit(model := adapted(Merging), loader(*TRAIN))
+        return model
+
+    model = train(ood := OODCallback(calibration_data=loader(*VAL)))
+    torch.testing.assert_close(model.state_dict(), train().state_dict(), rtol=0, atol=0)
+    assert GuardedModel(model.eval(), ood.suite)(9 * FAR).is_ood.all()
+
+
 def quantised(version):
     torch.manual_seed(0)
     net = nn.Sequential(quantization.QuantStub(), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
