@@ -166,7 +166,7 @@ class OODCallback(_Callback):
         """
         if not self.scores:
             raise NotFittedError("There are no scores. Run `validate`, `test` or `predict` first.")
-        return columns(self.scores, self.p_values, self.suite.alpha)
+        return columns(self.scores, self.p_values, self.suite)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if is_a(trainer.strategy, *_SHARDED):

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ood.callback.runtime import datamodule_of, fast_dev_run, overrides
 from lightning_ood.checks import NotFittedError
+from lightning_ood.credibility.naming import columns_of
 from lightning_ood.engine.data import (
     ID,
     Labels,
@@ -76,7 +77,11 @@ class TrainerData:
             return self._given("calibration_data", given)
         limit = self.trainer.limit_val_batches
         loaders = named_loaders(self._or_hook(self.val, "val_dataloader")) if limit else {}
-        return Source("the validation data", loaders[ID], limit=limit) if loaders else None
+        return (
+            Source("the validation data", loaders[ID], limit=limit, sampled=True)
+            if loaders
+            else None
+        )
 
     def ood(self) -> list[Source]:
         if self.stage == "predict" or self.trainer.sanity_checking:
@@ -94,7 +99,8 @@ class TrainerData:
                 )
             data = self._call(owner, data)
         own = [self.val, self.train, trainer.test_dataloaders, trainer.predict_dataloaders]
-        loader = as_loader(name, data, first_batched(own))
+        columns = columns_of(self.state.options.reference_data)
+        loader = as_loader(name, data, first_batched(own), trainer.lightning_module, columns)
         return Source(name, loader, labels, fast_dev_run(trainer) or None)
 
     def _owner_of(self, method: str) -> Any:

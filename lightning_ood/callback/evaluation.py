@@ -29,7 +29,7 @@ class Stage(ABC):
 
     def __init__(self, trainer: Trainer, state: State) -> None:
         self.trainer, self.state = trainer, state
-        self.engine = Engine(TrainerRuntime(trainer), state.options)
+        self.engine = Engine(TrainerRuntime(trainer), state.options, state.cache.lessons)
         self.prefix = f"{state.name}_{'test' if trainer.state.fn == 'test' else 'val'}"
         self.loop: Loop | None = None
         self._until_loop_ends, self.until_teardown = ExitStack(), ExitStack()

@@ -3,7 +3,8 @@
 import json
 import uuid
 from collections.abc import Iterable
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 from torch import nn
 
@@ -14,7 +15,8 @@ from lightning_ood.engine import files
 from lightning_ood.engine.data import Datasets
 from lightning_ood.engine.fitting import calibrate, fit, make_profile, provenance, reader_by_hand
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.origin import data_digests, leaves_out_the_same
+from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.scoring import Fitted
 from lightning_ood.model.binding import require_same_weights, saved_layout
 from lightning_ood.model.layout import Layout
@@ -37,11 +39,13 @@ class FitCache:
         self._options = options
         self._given = self.suite = given and given.to(fit_of(given).device)
         self.task: str | None = None
+        self.lessons = Lessons()
         self._token = uuid.uuid4().hex  # Marks the fits that were made from this cache's data.
 
     def forget(self) -> None:
         """For a new training run, whose data may differ."""
         self._given = self.suite = self.task = None
+        vars(self.lessons).update(vars(Lessons()))
         self._token = uuid.uuid4().hex
 
     def state(self) -> dict[str, Any]:
@@ -61,7 +65,25 @@ class FitCache:
     ) -> Fitted | None:
         """A fit for the present weights: in memory, or in a file of this name in these folders."""
         model, weights = engine.runtime.model, engine.weights()
-        suite = self._remembered(model, weights) or self._saved(model, weights, folders, name)
+        digests = cache(partial(data_digests, engine, data, self._token))
+
+        def is_for_this_data(made: schema.Provenance | None) -> bool:
+            """A fit from training goes with its weights, and any other with its data too."""
+            if made is None or made["trained"] or not digests():
+                return True
+            return bool(made["data"]) and all(map(str.__eq__, made["data"], digests()))
+
+        suite = self._remembered(model, weights)
+        if suite is not None and self._given is None and not is_for_this_data(suite.provenance):
+            suite = None
+        if suite is None:
+            with distributed.together():  # Only rank 0 looks, as other nodes may not see its files.
+                fits = () if distributed.rank() else files.saved_fits(folders, name)
+                serving = [(p, h["provenance"]) for p, h in fits if self._serves(h, model, weights)]
+            for path, made in distributed.from_rank(serving):
+                if is_for_this_data(made):
+                    suite = self._load(path)
+                    break
         if suite is None:
             return None
         fitted = self._adopt(engine, data, suite.to(engine.runtime.device))
@@ -79,10 +101,10 @@ class FitCache:
                 "`ckpt_path=` beside which training saved a fit with the same options; or "
                 "`suite=`, the path of such a fit."
             )
-        reader = engine.probe_source(reference, self.task)
-        suite = fit(engine, reference, reader)
-        suite.provenance = provenance(reader, self._token, trained)
-        fitted = calibrate(engine, Fitted(suite, reader), held_out)
+        fitted = fit(engine, reference, engine.probe_source(reference, self.task))
+        digests = [] if trained else data_digests(engine, data, self._token)
+        fitted.suite.provenance = provenance(engine, fitted.reader, self._token, trained, digests)
+        fitted = calibrate(engine, fitted, held_out, reference)
         self.suite = fitted.suite
         return fitted
 
@@ -102,16 +124,11 @@ class FitCache:
             return None
         return self._given
 
-    def _saved(
-        self, model: nn.Module, weights: Fingerprint, folders: Iterable[str], name: str
-    ) -> DetectorSuite | None:
-        """Only rank 0 looks, as other nodes may not see its files."""
+    def _load(self, path: str) -> DetectorSuite:
         with distributed.together():
-            fits = () if distributed.rank() else files.saved_fits(folders, name)
-            serving = (path for path, header in fits if self._serves(header, model, weights))
-            tree = next(map(storage.read, serving), None)
+            tree = None if distributed.rank() else storage.read(path)
         tree = distributed.from_rank(tree)
-        return from_tree(DetectorSuite, tree, self._options.own_classes) if tree else None
+        return from_tree(DetectorSuite, cast(schema.SavedSuite, tree), self._options.own_classes)
 
     def _serves(self, header: schema.SavedSuite, model: nn.Module, weights: Fingerprint) -> bool:
         """Whether a saved fit is for these weights, and agrees with every option that was given."""
@@ -120,6 +137,7 @@ class FitCache:
             return False
         return (
             (options.reference_data is None or made["token"] == self._token)
+            and leaves_out_the_same(made, options)
             and options.hints.allows(Layout.from_state(made["layout"]), model)
             and (options.detectors is None or _are(options.detectors, header["wanted"] or []))
             and (options.combiner is None or _are([options.combiner], [header["rule"]]))
@@ -134,7 +152,7 @@ class FitCache:
             reader = engine.reader(layout)
         else:
             reader = reader_by_hand(engine, suite, data.evaluated()[0])
-            suite.provenance = provenance(reader, self._token)
+            suite.provenance = provenance(engine, reader, self._token)
         if suite.profile and options.feature_importance is not None:
             suite.profile = make_profile(options, reader, suite.profile.reference)
         held_out = None

@@ -6,10 +6,13 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_ood.model.batches import first_tensor
+from lightning_ood.checks import as_tensor
+from lightning_ood.credibility.naming import columns_of
+from lightning_ood.model.batches import first_tensor, is_text
 from lightning_ood.private import own_loader
 
 ID, UNKNOWN = "id", "unknown"
@@ -39,6 +42,8 @@ class Source:
     """A number of batches, for data that may be endless."""
     index: int = 0
     """Its place among the loaders of an evaluation."""
+    sampled: bool = False
+    """The limit takes a sample of all its rows, and not the first of them."""
 
 
 class Datasets(Protocol):
@@ -51,12 +56,23 @@ class Datasets(Protocol):
     def evaluated(self) -> list[Source]: ...
 
 
-def as_loader(name: str, data: Any, like: DataLoader | None = None) -> Any:
-    """A dataset or an array is batched as `like` is. Anything else already holds batches."""
+def as_loader(
+    name: str, data: Any, like: DataLoader | None, model: nn.Module, columns: list[str] | None
+) -> Any:
+    """A dataset, an array or a list of texts is batched as `like` is. All else holds batches.
+
+    Args:
+        model: An array takes its precision.
+        columns: A DataFrame's are put in this order.
+    """
     if isinstance(data, Iterator | str):
         problem = "is text" if isinstance(data, str) else "can be read only once"
         raise ValueError(f"{name!r} {problem}. Pass a loader, a dataset or a list.")
-    if not isinstance(data, Dataset | Tensor | np.ndarray) and not _is_map(data):
+    if isinstance(data, np.ndarray) and data.dtype.kind in "OU" and is_text(data.tolist()):
+        data = data.tolist()
+    if isinstance(data, np.ndarray) or columns_of(data) is not None:
+        data = _as_inputs(name, data, model, columns)
+    if not isinstance(data, Dataset | Tensor) and not _is_map(data) and not is_text(data):
         return own_loader(data)
     dataset: Any = data
     if like is None:
@@ -64,6 +80,16 @@ def as_loader(name: str, data: Any, like: DataLoader | None = None) -> Any:
     return DataLoader(
         dataset, like.batch_size, num_workers=like.num_workers, collate_fn=like.collate_fn
     )
+
+
+def _as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | None) -> Tensor:
+    inputs, found = as_tensor(table, name), columns_of(table)
+    if columns is not None and found is not None:
+        if sorted(found) != sorted(columns):
+            raise ValueError(f"{name!r} has the columns {found}, and the reference {columns}.")
+        inputs = inputs[:, [found.index(column) for column in columns]]
+    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
+    return inputs.to(next(floats, torch.float32)) if inputs.is_floating_point() else inputs
 
 
 def _is_map(data: Any) -> bool:

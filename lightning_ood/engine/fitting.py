@@ -2,6 +2,8 @@
 
 import time
 import warnings
+from collections.abc import Iterable
+from copy import copy
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,9 +12,11 @@ import torch
 from lightning_ood import distributed
 from lightning_ood.checks import require
 from lightning_ood.credibility import CredibilityProfile
+from lightning_ood.detectors import Detector
 from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.options import Options
+from lightning_ood.engine.origin import left_out
 from lightning_ood.engine.passes import Engine, naming
 from lightning_ood.engine.savable import require_savable
 from lightning_ood.engine.scoring import Fitted, score_source
@@ -25,6 +29,7 @@ from lightning_ood.suite.combine import DEFAULT_RULE, as_combiner
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.schema import Provenance
 from lightning_ood.suite.suite import DetectorSuite, fit_of, with_fit
+from lightning_ood.tasks.embedding import Embedding
 
 
 class _ReferencePass(BlockConsumer):
@@ -36,7 +41,12 @@ class _ReferencePass(BlockConsumer):
         self.marginals = Marginals()
         given = reader.layout.views.get(INPUT)
         rule = as_combiner(options.combiner or DEFAULT_RULE)
-        self.recipe = Recipe(options.detectors, rule, given is not None and given.leads)
+        detectors, layer = options.detectors, options.hints.layer
+        if detectors and layer and self.task.dense:  # Its features are a view of each whole input.
+            detectors = [_viewing(each, layer) for each in detectors]
+        self.recipe = Recipe(detectors, rule, given is not None and given.leads)
+        self.right = 0
+        """How many rows have the label that the model predicts."""
 
     def _take(self, block: Block) -> None:
         if block.targets is not None:
@@ -48,18 +58,28 @@ class _ReferencePass(BlockConsumer):
             "The model gave NaN or infinite values for some reference rows. Remove those rows; if "
             "it is all of them, training diverged.",
         )
-        head, named = self.reader.logit_head, self.options.hints.views
-        # The input may be read for the profile alone.
-        views = rows.views if named is None else {name: rows.views[name] for name in named}
+        head, views = self.reader.logit_head, rows.views
+        if self.options.hints.views is not None and INPUT not in self.options.hints.views:
+            views = {
+                name: each for name, each in views.items() if name != INPUT
+            }  # For the profile.
         self.reference = add_rows(self.reference, self.recipe, rows.replace(views=views), head)
         if "features" in (profiled := rows.view(self.reader.layout.profiled)):
             classes = None
             if self.task.softmax:
-                classes = rows.labels if "labels" in rows else rows.with_logits(head).predicted
+                predicted = rows.with_logits(head).predicted
+                classes = rows.labels if "labels" in rows else predicted
+                self.right += int((classes == predicted).sum())
             self.marginals.add(profiled.features, classes)
 
 
-def fit(engine: Engine, source: Source, reader: Reader) -> DetectorSuite:
+def _viewing(detector: Detector, view: str) -> Detector:
+    detector = copy(detector)
+    detector.view = detector.view or (view if "features" in detector.needs else None)
+    return detector
+
+
+def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
     """One pass over the reference data, whatever the number of detectors."""
     options, device = engine.options, engine.runtime.device
     consumer = _ReferencePass(options, reader)
@@ -67,22 +87,42 @@ def fit(engine: Engine, source: Source, reader: Reader) -> DetectorSuite:
     with distributed.together():
         consumer.flush()
     marginals = distributed.merged(consumer.marginals, device) or Marginals()
+    right = sum(distributed.gathered(consumer.right))
+    if not (options.hints.task or options.hints.head) and _are_no_logits(reader, marginals, right):
+        if options.detectors is None:
+            return fit(engine, source, engine.probe_source(source, Embedding.name))
+        reader.layout.targets_agree = False
     rule = consumer.recipe.rule
     suite = DetectorSuite(
         options.detectors, alpha=options.alpha or 0.05, task=reader.task.name, combiner=rule
     )
     suite.profile = make_profile(options, reader, marginals.to("cpu"))
     fitted = fit_reference(consumer.reference, consumer.recipe, reader.logit_head)
-    return with_fit(suite, fitted.to(device))
+    return Fitted(with_fit(suite, fitted.to(device)), reader)
 
 
-def provenance(reader: Reader, token: str = "", trained: bool = False) -> Provenance:
+def _are_no_logits(reader: Reader, marginals: Marginals, right: int) -> bool:
+    """Whether a supposed classifier has far more outputs than classes, and seldom picks the label.
+
+    It then returns an embedding, which its first batch could not show while it was untrained.
+    """
+    if not reader.task.softmax or not len(marginals.classes):
+        return False
+    is_wide = reader.layout.outputs >= max(12, 1.5 * (int(marginals.classes[-1]) + 1))
+    return is_wide and right < 0.3 * int(marginals.counts.sum())
+
+
+def provenance(
+    engine: Engine, reader: Reader, token: str = "", trained: bool = False, data: Iterable[str] = ()
+) -> Provenance:
     return {
         "layout": asdict(reader.layout),
         "weights": fingerprint(reader.model, castable=True),
         "token": token,
         "trained": trained,
         "time": time.time(),
+        "left_out": left_out(engine.options),
+        "data": list(data),
     }
 
 
@@ -95,7 +135,9 @@ def make_profile(
     return CredibilityProfile(marginals, options.feature_importance, head=head)
 
 
-def calibrate(engine: Engine, fitted: Fitted, source: Source | None) -> Fitted:
+def calibrate(
+    engine: Engine, fitted: Fitted, source: Source | None, reference: Source | None = None
+) -> Fitted:
     """On the source's rows that are surely ID. With none, the suite stays as it is."""
     if source is None:
         return fitted

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors.catalogue import COMBINED, Detectors
 from lightning_ood.engine import fitting, report
 from lightning_ood.engine.data import ID, Labels, Source, as_loader, first_batched, require_distinct
 from lightning_ood.engine.options import Data, Options
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted
 from lightning_ood.model.binding import layout_without_data, require_same_weights
@@ -66,6 +67,7 @@ class GuardedModel(nn.Module):
         super().__init__()
         self._runtime = Runtime(model)
         self._options = Options(hints=Hints(None, head, layer, pool))
+        self._columns: list[str] | None = None
         self.model = model = self._runtime.model
         self.alpha = fit_of(suite).usable_alpha(suite.alpha if alpha is None else alpha)
         require_same_weights(model, suite)
@@ -104,20 +106,28 @@ class GuardedModel(nn.Module):
                 `get_labels`, `ood_label`, `ignore_index`, `alpha`, `combiner`,
                 `feature_importance`, `mc_dropout` and `max_stream_rows`.
         """
-        engine = Engine(Runtime(model), Options.of(detectors, **options))
-        like = first_batched([calibration_data, reference_data])
-        reference = Source("reference_data", as_loader("reference_data", reference_data, like))
-        held_out = Source("calibration_data", as_loader("calibration_data", calibration_data, like))
+        engine = Engine(Runtime(model), Options.of(detectors, **options), Lessons())
+        like, columns = (
+            first_batched([calibration_data, reference_data]),
+            columns_of(reference_data),
+        )
+        reference, held_out = (
+            Source(name, as_loader(name, data, like, model, columns))
+            for name, data in (
+                ("reference_data", reference_data),
+                ("calibration_data", calibration_data),
+            )
+        )
         engine.runtime.share_buffers()
         engine.weights()
         with engine.runtime.undisturbed():
             reader = engine.probe_source(reference)
             _require_servable(reader.layout, adapt)
-            suite = fitting.fit(engine, reference, reader)
-            suite = fitting.calibrate(engine, Fitted(suite, reader), held_out).suite
-        suite.provenance = fitting.provenance(reader)
+            fitted = fitting.fit(engine, reference, reader)
+            suite, reader, _ = fitting.calibrate(engine, fitted, held_out, reference)
+        suite.provenance = fitting.provenance(engine, reader)
         guard = cls(model, suite, pool=engine.options.hints.pool, adapt=adapt)
-        guard._options = engine.options
+        guard._options, guard._columns = engine.options, columns
         return guard
 
     def evaluate(
@@ -133,13 +143,15 @@ class GuardedModel(nn.Module):
             options: `forward`, `get_labels`, `ood_label`, `ignore_index` or `max_stream_rows`,
                 where they differ from those of `fit`, or the guard was made from a saved suite.
         """
-        engine = Engine(self._runtime, replace(self._options, **options))
+        engine = Engine(self._runtime, replace(self._options, **options), Lessons())
         ood_data = {} if ood_data is None else ood_data
         require_distinct([ID], ood_data, engine.options.ood_label)
         like = first_batched([data, *ood_data.values()])
-        inside = Source(ID, as_loader("data", data, like))
+        inside = Source(ID, as_loader("data", data, like, self.model, self._columns))
         outside = [
-            Source(str(name), as_loader(name, each, like), Labels.FOREIGN)
+            Source(
+                str(name), as_loader(name, each, like, self.model, self._columns), Labels.FOREIGN
+            )
             for name, each in ood_data.items()
         ]
         self._check_weights()
@@ -164,9 +176,10 @@ class GuardedModel(nn.Module):
         if not exporting:
             self._check_weights()
         args, kwargs = self._runtime.convert((args, kwargs))
+        network = self._reader.network
         eagerly = uncompiled if self._compiled and not exporting else nullcontext()
         with eagerly, self._runtime.precision():
-            output, rows = self._reader.run(partial(self.model, *args, **kwargs), [args, kwargs])
+            output, rows = self._reader.run(partial(network, *args, **kwargs), [args, kwargs])
         fit = fit_of(self.suite)
         p_value = fit.p_value(per_row(fit.score(fit.conform(rows)))[COMBINED])
         return Guarded(output, p_value, p_value <= self.alpha)

@@ -12,6 +12,7 @@ from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, ScoringPass, score_source
 from lightning_ood.engine.shares import interleaved
+from lightning_ood.engine.step_check import RunsACopyError
 from lightning_ood.engine.watch import Watcher
 
 
@@ -54,8 +55,11 @@ class CheckedLoop(Loop):
             self._watcher.start(batch)
 
     def end_batch(self) -> None:
-        if self._watcher is not None:
-            self._watcher.rows()
+        try:
+            if self._watcher is not None:
+                self._watcher.end()
+        except RunsACopyError as found:  # No fit has been made yet, so it can follow that copy.
+            self._engine.lessons.called, self.done = found.name, False
         self.close()
 
     def close(self) -> None:
@@ -81,7 +85,7 @@ class ScoredLoop(Loop):
         ood: list[Source],
         combined: bool,
     ) -> None:
-        self._fitted, self._sources = fitted, sources
+        self._engine, self._fitted, self._sources = engine, fitted, sources
         self._combined = any(distributed.gathered(combined))
         ordered = distributed.gathered([runs_in_order(each.loader) for each in sources])
         followed = [all(votes) and not self._combined for votes in zip(*ordered, strict=True)]
@@ -107,9 +111,11 @@ class ScoredLoop(Loop):
 
     def end_batch(self) -> None:
         try:
-            if (index := self._current) is not None and index in self._seen:
+            if (index := self._current) is not None and index not in self._seen:
+                self._watchers[index].check()
+            elif index is not None:
                 watcher, done = self._watchers[index], self._seen[index]
-                rows, real = watcher.rows(), real_rows(self._sources[index].loader)
+                rows, real = watcher.end(), real_rows(self._sources[index].loader)
                 count = len(rows) if real is None else max(0, min(len(rows), real - done))
                 self._passes[index](rows, watcher.batch, interleaved(done, count))
                 self._seen[index] += len(rows)
@@ -135,7 +141,7 @@ class ScoredLoop(Loop):
             source = self._sources[index]
             may_repeat = real_rows(source.loader) is None
             self._results[source.name] = self._passes[index].finish(may_repeat)
-        return Report(self._fitted, self._results, self._sources)
+        return Report(self._engine, self._fitted, self._results, self._sources)
 
 
 def _require_countable(source: Source, seen: int) -> None:

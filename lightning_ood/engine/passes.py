@@ -3,20 +3,28 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_ood import distributed
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.runtime import Runtime
-from lightning_ood.engine.shares import interleaved, peek, rows_in, share_of
-from lightning_ood.model.batches import cloned, usual_forward, usual_targets
+from lightning_ood.engine.shares import interleaved, peek, seed_for, share_of
+from lightning_ood.model.batches import (
+    cloned,
+    require_row_each,
+    rows_in,
+    usual_forward,
+    usual_targets,
+)
 from lightning_ood.model.discovery import discover
+from lightning_ood.model.hooks import submodules
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import Fingerprint, fingerprint
@@ -24,6 +32,16 @@ from lightning_ood.rows import Rows
 from lightning_ood.tasks.targets import as_targets
 
 _CHECK_IN_SECONDS = 2.0
+
+
+@dataclass
+class Lessons:
+    """What the user's own steps have shown, for the passes that come after them."""
+
+    called: str = ""
+    """The copy of the network that they run, if they do not run the model."""
+    targets_agree: bool = True
+    """They compare the same predictions and targets as we would."""
 
 
 class Engine(NamedTuple):
@@ -34,17 +52,25 @@ class Engine(NamedTuple):
 
     runtime: Runtime
     options: Options
+    lessons: Lessons
 
-    def forward(self, batch: Any) -> Any:
-        """The model gets a copy, as it may change its input in place or pop the labels."""
+    def forward(self, network: nn.Module, batch: Any) -> Any:
+        """It gets a copy of the batch, as it may change its input in place or pop the labels."""
         with self.runtime.precision():
-            return (self.options.forward or usual_forward)(self.runtime.model, cloned(batch))
+            if self.options.forward is None:
+                return usual_forward(network, cloned(batch))
+            return self.options.forward(self.runtime.model, cloned(batch))
+
+    def forward_of(self, reader: Reader, batch: Any) -> Callable[[], Any]:
+        return partial(self.forward, reader.network, batch)
 
     def reader(self, layout: Layout) -> Reader:
         return Reader(self.runtime.model, layout, self.options.hints.pool)
 
     def read(self, reader: Reader, batch: Any) -> Rows:
-        return reader.run(lambda: self.forward(batch), batch)[1]
+        rows = reader.run(self.forward_of(reader, batch), batch)[1]
+        require_row_each(len(rows), batch)
+        return rows
 
     def first_batch(self, source: Source) -> Any:
         with naming(source):
@@ -60,8 +86,11 @@ class Engine(NamedTuple):
             and (found := (options.get_labels or usual_targets)(batch)) is not None
         ):
             targets = _without(as_targets(found), {options.ignore_index, options.ood_label})
-        model = self.runtime.model
-        return self.reader(discover(model, self.forward, batch, targets, hints))
+        model, called = self.runtime.model, self.lessons.called
+        run = partial(self.forward, submodules(model).get(called, model) if called else model)
+        layout = discover(model, run, batch, targets, hints, options.get_labels)
+        layout.targets_agree = self.lessons.targets_agree
+        return self.reader(layout)
 
     def probe_source(self, source: Source, task: str | None = None) -> Reader:
         """The same layout on every rank, even one without rows."""
@@ -86,6 +115,8 @@ class Engine(NamedTuple):
     ) -> None:
         """Give `consume` this rank's share of the rows, with their batch and their ids."""
         share, length = share_of(source, self.options.max_stream_rows)
+        if (device := self.runtime.model_device).type != "cpu":  # For noise made there.
+            torch.get_device_module(device).manual_seed(seed_for(source, distributed.rank()))
         stored = isinstance(source.loader, list | tuple)  # Its batches outlive this pass.
         hidden = not self.runtime.shows_progress
 

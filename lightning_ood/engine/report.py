@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ood import distributed
 from lightning_ood.credibility import CredibilityResult
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.data import ID, UNKNOWN, Source
@@ -30,10 +31,13 @@ class Report:
     """
 
     def __init__(
-        self, fitted: Fitted, results: Mapping[str, Scored], loaders: list[Source]
+        self, engine: Engine, fitted: Fitted, results: Mapping[str, Scored], loaders: list[Source]
     ) -> None:
         self.suite, self._task = fitted.suite.to("cpu"), fitted.reader.task
         self._outputs = fitted.reader.layout.outputs
+        # The remedy is `get_labels`, which outranks what a saved fit remembers.
+        agree = fitted.reader.layout.targets_agree or engine.options.get_labels is not None
+        self._targets_agree = all(distributed.gathered(agree and engine.lessons.targets_agree))
         names = [source.name for source in loaders]
         self.datasets = _datasets(results, names)
         self._tables = {name: found.table for name, found in self.datasets.items()}
@@ -64,7 +68,7 @@ class Report:
 
     def table(self) -> dict[str, np.ndarray]:
         """Every row's results, as columns for `pandas.DataFrame`."""
-        return columns(self.scores, self.p_values, self.suite.alpha)
+        return columns(self.scores, self.p_values, self.suite)
 
     def __str__(self) -> str:
         counts = {name: len(found) for name, found in self.datasets.items()}
@@ -74,6 +78,8 @@ class Report:
     def _labels_index_logits(self) -> bool:
         """Labels such as 10, 20, 30 make good classes, but no logit can be said to predict them."""
         profile = self.suite.profile
+        if self._task.softmax and not self._targets_agree:
+            return False
         return not profile or bool(profile.classes[-1] < max(1, self._outputs))
 
     def _rank(self) -> None:
@@ -148,15 +154,16 @@ class Report:
                 stacklevel=2,
             )
         means = {key: float(v[table.finite].double().mean()) for key, v in table.measures.items()}
-        self._metrics[name] |= self._task.summary(means)
+        self._metrics[name] |= self._task.summary(means, self._targets_agree)
 
     def _select(self) -> None:
         if ID not in self.datasets or (loss := self._tables[ID].loss) is None:
             return
-        if not self._labels_index_logits:
+        if not (self._labels_index_logits and self._targets_agree):
             warnings.warn(
-                f"The labels go beyond the model's {self._outputs} outputs, so `aurc` and "
-                "`creds` are left out. Map them to output indices with `get_labels=`.",
+                f"The batch's targets are not what the model's {self._outputs} outputs predict, so "
+                "`aurc` and what else compares them is left out. Give them as the step's loss "
+                "takes them, with `get_labels=`.",
                 stacklevel=2,
             )
         elif (judged := loss.isfinite()).any():
@@ -182,4 +189,4 @@ def _datasets(results: Mapping[str, Scored], loaders: list[str]) -> dict[str, Da
 def evaluate(engine: Engine, fitted: Fitted, loaders: list[Source], ood: list[Source]) -> Report:
     """In passes of our own."""
     results = {source.name: score_source(engine, fitted, source) for source in loaders + ood}
-    return Report(fitted, results, loaders)
+    return Report(engine, fitted, results, loaders)

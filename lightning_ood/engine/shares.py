@@ -7,25 +7,35 @@ import random
 import sys
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import compress, islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.data import DistributedSampler
 
 from lightning_ood import distributed
 from lightning_ood.engine import loaders
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.loaders import Selection
-from lightning_ood.model.batches import first_tensor, tensors_in
+from lightning_ood.model.batches import rows_in, tensors_in, texts_in
+
+_SPREAD_ROWS = 16
+
+
+def seed_for(source: Source, rank: int = 0) -> int:
+    """So that a pass repeats exactly, and two random sources never yield the same rows."""
+    return zlib.crc32(f"{source.name} {rank}".encode())
 
 
 def reseed(source: Source, rank: int = 0) -> None:
-    """So that a pass repeats exactly, and two random sources never yield the same rows."""
-    seed = zlib.crc32(f"{source.name} {rank}".encode())
+    seed = seed_for(source, rank)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -36,16 +46,6 @@ def interleaved(start: int, count: int) -> Tensor:
     return torch.arange(start, start + count) * distributed.world_size() + distributed.rank()
 
 
-def rows_in(batch: Any) -> int:
-    """How many rows a batch seems to have: by its first tensor or, as for raw text, its list."""
-    if (tensor := first_tensor(batch)) is not None:
-        return len(tensor)
-    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
-    if not isinstance(parts, Sequence) or not parts:
-        return 1
-    return len(parts[0]) if isinstance(parts[0], list | tuple) else len(parts)
-
-
 def peek(source: Source) -> Any:
     """The first batch, or None. It is the same on ranks that have the same data."""
     reseed(source)
@@ -54,6 +54,17 @@ def peek(source: Source) -> Any:
     everything = Selection.of(source.loader)
     first = everything._replace(units=everything.units[: everything.size])
     return next((batch for batch, _ in first.batches(workers=False)), None)
+
+
+def spread_rows(source: Source) -> tuple[Any, list[Any]]:
+    """What tells this data from other data: which rows it selects, and a few from all over it."""
+    if not loaders.is_indexed(source.loader):
+        return loaders.length_of(source.loader), [peek(source)]
+    reseed(source)
+    selection = Selection.of(source.loader).distinct()
+    units = selection.units
+    few = selection._replace(units=units[:: len(units) // _SPREAD_ROWS + 1], size=1)
+    return zlib.crc32(repr(units).encode()), [batch for batch, _ in few.batches(workers=False)]
 
 
 def share_of(
@@ -71,24 +82,52 @@ def share_of(
 
 def _is_shared(source: Source) -> bool:
     """Whether every rank has the same data, rather than a shard of its own."""
-    loader, mark = source.loader, None
+    loader = source.loader
+    mark: object = None
+    first: list[Tensor] = []
+    again = first
     with distributed.together():
         if not loaders.is_indexed(loader):
-            mark = _digest(peek(source))
+            mark = digest(peek(source))
         elif not isinstance(loaders.samplers_of(loader)[1], DistributedSampler):
-            firsts = set()
-            for _ in range(2 if len(loader.dataset) else 0):
-                reseed(source)
-                firsts.add(_digest(loader.dataset[0]))
-            # Augmentation with a generator of its own leaves only the length to go by.
-            mark = f"{len(loader.dataset)} {firsts if len(firsts) == 1 else ''}"
-    return all(theirs == mark for theirs in distributed.gathered(mark))
+            (texts, first), (texts_again, again) = (_glimpse(source) for _ in range(2))
+            shapes = [each.shape for each in first]
+            mark = len(loader.dataset), shapes, texts == texts_again and texts
+    marks, firsts = zip(*distributed.gathered((mark, first)), strict=True)
+    # Augmentation may have a generator of its own. Copies of one row then differ between the ranks
+    # as much as they do between two loads, and other rows by more.
+    agrees = all(theirs == mark for theirs in marks) and all(
+        (ours - theirs).norm() <= 1.3 * (ours - repeated).norm()
+        for ours, repeated, theirs in zip(first, again, firsts[0], strict=True)
+    )
+    return all(distributed.gathered(agrees))
 
 
-def _digest(batch: Any) -> str:
-    parts = [
-        tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors_in(batch).values()
-    ]
+def _glimpse(source: Source) -> tuple[list[str], list[Tensor]]:
+    """Of rows from all over a dataset: their text, and some values of each of their fields."""
+    reseed(source)
+    dataset = source.loader.dataset
+    rows = [dataset[n] for n in range(0, len(dataset), len(dataset) // _SPREAD_ROWS + 1)]
+    texts: list[str] = []
+    fields = defaultdict(list)
+    for row in rows:
+        parts = apply_to_collection(row, (np.ndarray, Number), _as_numbers, allow_frozen=True)
+        apply_to_collection(row, str, texts.append, allow_frozen=True)
+        for path, tensor in tensors_in(parts).items():
+            values = tensor.detach().cpu().to_dense().flatten().double().nan_to_num(0, 0, 0)
+            fields[path].append(pad(values[:: len(values) // 256 + 1], (0, 256))[:256])
+    return texts, [torch.cat(values) for values in fields.values()]
+
+
+def _as_numbers(value: Any) -> Tensor | None:
+    array = np.asarray(value)
+    return torch.tensor(array.astype(float)) if array.dtype.kind in "biuf" else None
+
+
+def digest(batch: Any) -> str:
+    tensors = (tensor.detach().cpu().to_dense() for tensor in tensors_in(batch).values())
+    parts = [tensor.double().numpy().tobytes() for tensor in tensors]
+    parts += [text.encode(errors="replace") for text in texts_in(batch) or ()]
     return hashlib.sha256(b"".join(parts) or pickle.dumps(batch)).hexdigest()
 
 
@@ -105,8 +144,8 @@ def _selected(source: Source, shared: bool) -> Selection:
     world, rank = (distributed.world_size(), distributed.rank()) if shared else (1, 0)
     batches = _limited(math.ceil(len(units) / world / selection.size), source.limit)
     if (count := batches * selection.size * world) < len(units):
-        # Data that is to be shuffled may be stored class by class.
-        in_order = loaders.runs_in_order(source.loader)
+        # Data may be stored class by class.
+        in_order = loaders.runs_in_order(source.loader) and not source.sampled
         places = range(count) if in_order else sorted(random.sample(range(len(units)), count))
         units = [units[place] for place in places]
     return selection._replace(units=units[rank::world])
@@ -138,7 +177,11 @@ def _from_stream(source: Source, shared: bool, max_rows: int) -> Iterator[tuple[
     limit = _limited(length or source.stream_limit or sys.maxsize, source.limit)
     real = loaders.real_rows(source.loader)
     done = 0
-    for place, batch in enumerate(islice(loaders.restarted(source.loader), limit)):
+    batches: Iterator[Any] = islice(loaders.restarted(source.loader), limit)
+    if source.sampled and length is not None and limit < length and real is None:
+        chosen = set(random.sample(range(length), limit))
+        batches = compress(loaders.restarted(source.loader), (n in chosen for n in range(length)))
+    for place, batch in enumerate(batches):
         if length is None and done * (1 if shared else world) >= max_rows:
             warnings.warn(
                 f"Stopped reading {source.name!r} after `max_stream_rows`, {max_rows:,}, as it has "

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.suite.suite import DetectorSuite, fit_of
 
 
 def summary(
@@ -43,7 +44,7 @@ def summary(
 
 
 def columns(
-    scores: Mapping[str, Mapping[str, Tensor]], p_values: Mapping[str, Tensor], alpha: float
+    scores: Mapping[str, Mapping[str, Tensor]], p_values: Mapping[str, Tensor], suite: DetectorSuite
 ) -> dict[str, np.ndarray]:
     """One entry for each row of each dataset."""
     counts = [len(each[COMBINED]) for each in scores.values()]
@@ -55,5 +56,6 @@ def columns(
         table[detector] = np.concatenate([each[detector] for each in scores.values()])
     if p_values:
         table["p_value"] = np.concatenate([p_values[name] for name in scores])
-        table["is_ood"] = table["p_value"] <= alpha
+        if fit_of(suite).can_flag_at(suite.alpha):
+            table["is_ood"] = table["p_value"] <= suite.alpha
     return table

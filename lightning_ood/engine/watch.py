@@ -1,88 +1,69 @@
-"""Taking rows from the user's own forward pass, after checking that it is the same as ours."""
+"""Taking rows from the user's own forward pass, where it is the same as ours."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from lightning_ood.engine.passes import Engine
-from lightning_ood.model.batches import FORWARD_HINT, cloned, takes_input
-from lightning_ood.model.hooks import Recording
+from lightning_ood.engine.step_check import StepCheck
+from lightning_ood.model.batches import cloned, require_row_each
 from lightning_ood.model.reader import Reader
+from lightning_ood.model.taps import Taps
 from lightning_ood.rows import Rows
 
 
 class Watcher:
-    """Follows the steps over one loader.
+    """Follows the steps over one loader, and checks the first of them.
 
     A step that runs the model more than once, or not at all, or as compiled code, gives no usable
     recording. Then the rows come from a forward pass of our own.
     """
 
     def __init__(self, engine: Engine, reader: Reader) -> None:
-        self.engine, self.reader = engine, reader
-        self._trusted: bool | None = False if reader.layout.mc_dropout else None
-        self._hooks: list[Recording] = []
-        self._rows: Rows | None = None
+        self._engine, self._reader = engine, reader
+        self._trusted: bool | None = None
+        self._check: StepCheck | None = None
+        self._recording: Taps | None = None
+        self._hooks = ExitStack()
 
     def start(self, batch: Any) -> None:
-        self._rows = None
+        self._rows: Rows | None = None
         self.batch = cloned(batch)  # The step may change it in place, or pop its labels.
+        self._recording = self._check = None
+        if self._trusted is None:
+            self._check = StepCheck(self._engine, self._reader, batch)
+            self._check.watch(self.batch, self._hooks)
         if self._trusted is not False:
-            self._hooks = [self.reader.recording(batch)]
-            if self._trusted is None:
-                self._hooks.append(self._entries())
-            for recording in self._hooks:
-                recording.__enter__()
-
-    def stop(self) -> None:
-        while self._hooks:
-            self._hooks.pop().__exit__()
+            self._recording = self._hooks.enter_context(self._reader.recording(batch))
 
     def rows(self) -> Rows:
         """Of the present batch, once the step has run the model."""
         if self._rows is None:
-            recordings = list(self._hooks)
-            self.stop()
-            seen = self.reader.rows(recordings[0]) if recordings else None
-            if self._trusted is None:
-                given_as_is = any(calls == [True] for calls in recordings[1].kept.values())
-                # A step that goes round a view's module must still agree on the features.
-                partly = seen or self.reader.rows(recordings[0], views=False)
-                agrees = partly is not None and (given_as_is or self._agrees(partly))
-                self._trusted = agrees and seen is not None
-            self._rows = self._rows or (seen if self._trusted and seen else self._own())
+            recording = self._recording
+            if recording is not None:
+                recording.__exit__()
+                if self._check is not None:
+                    agrees = self._check.gives_our_rows(recording)
+                    self._trusted = agrees and not self._reader.layout.mc_dropout
+            seen = self._reader.rows(recording) if self._trusted and recording else None
+            if seen is None:
+                with self._engine.runtime.undisturbed():
+                    seen = self._engine.read(self._reader, self.batch)
+            require_row_each(len(seen), self.batch)
+            self._rows = seen
         return self._rows
 
-    def _entries(self) -> Recording:
-        """Notes whether the step hands the batch's input over where and as our passes do."""
+    def end(self) -> Rows:
+        """Once the step has ended."""
+        self.stop()
+        rows = self.rows()
+        if self._check is not None and not self._check.has_our_targets(rows):
+            self._engine.lessons.targets_agree = False
+        return rows
 
-        def is_input(args: tuple, kwargs: dict[str, Any], _: None) -> bool:
-            return takes_input(self.batch, args, kwargs)
+    def check(self) -> None:
+        """In place of `end`, for a loader whose rows come from a pass of our own."""
+        if self._check is not None:
+            self.end()
 
-        wrapped = self.engine.runtime.steps_call_the_model
-        names = [name for name in self.reader.layout.entries if name or not wrapped]
-        return Recording({name: (self.reader.modules[name], is_input) for name in names}, names)
-
-    def _own(self) -> Rows:
-        with self.engine.runtime.undisturbed():
-            return self.engine.read(self.reader, self.batch)
-
-    def _agrees(self, seen: Rows) -> bool:
-        own = self._rows = self._own()
-        if _close(seen, own):
-            return True
-        comparable = len(seen) == len(own) and self.engine.options.forward is None
-        if comparable and self._repeats():
-            raise ValueError(
-                "The step gives the model other inputs than `module(x)` does, so a fit would not "
-                f"match it. Does it normalise or reshape the batch first? {FORWARD_HINT}"
-            )
-        return False
-
-    def _repeats(self) -> bool:
-        """False for a model that is random even in eval mode, whose passes never agree."""
-        with self.engine.runtime.undisturbed():
-            return _close(*(self.engine.read(self.reader, self.batch) for _ in range(2)))
-
-
-def _close(first: Rows, second: Rows) -> bool:
-    ours, theirs = first.first_column, second.first_column
-    return ours.shape == theirs.shape and not (ours - theirs).norm() > 0.02 * theirs.norm()
+    def stop(self) -> None:
+        self._hooks.close()

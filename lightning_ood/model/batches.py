@@ -100,18 +100,59 @@ def cloned(batch: Any) -> Any:
     return apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
 
 
-def first_rows(batch: Any, rows: int, count: int) -> Any:
-    """With the first `count` entries of each tensor that has `rows`."""
-    return apply_to_collection(
-        batch, Tensor, lambda t: t[:count] if t.shape[:1] == (rows,) else t, allow_frozen=True
+def resized(batch: Any, rows: int, count: int) -> Any:
+    """With `count` entries of each tensor that has `rows`: its first, or those over again."""
+
+    def resize(tensor: Tensor) -> Tensor:
+        return tensor[torch.arange(count) % rows] if tensor.shape[:1] == (rows,) else tensor
+
+    return apply_to_collection(batch, Tensor, resize, allow_frozen=True)
+
+
+def is_text(value: Any) -> bool:
+    """Whether it is a list of strings, each of which is a row."""
+    return (
+        isinstance(value, list | tuple) and bool(value) and all(isinstance(x, str) for x in value)
     )
+
+
+def texts_in(batch: Any) -> Sequence[str] | None:
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    return next(filter(is_text, [batch, *(parts if isinstance(parts, list | tuple) else ())]), None)
+
+
+def rows_in(batch: Any) -> int:
+    """How many rows a batch seems to have: by its first tensor or, as for raw text, its list."""
+    if (tensor := first_tensor(batch)) is not None:
+        return tensor.shape[0]
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if not isinstance(parts, Sequence) or not parts:
+        return 1
+    return len(parts[0]) if isinstance(parts[0], list | tuple) else len(parts)
+
+
+def require_row_each(rows: int, batch: Any) -> None:
+    """Refuse a number of scored rows that nothing in the batch has. Time may come first in it."""
+    tensors = [tensor for tensor in tensors_in(batch).values() if tensor.ndim]
+    sizes = {tensor.shape[0] for tensor in tensors}
+    if tensors and tensors[0].ndim in (2, 3):
+        sizes.add(tensors[0].shape[1])
+    if tensors or isinstance(batch, Sequence | Mapping):
+        sizes |= {rows_in(batch), len(texts_in(batch) or ())}
+    parts = batch if isinstance(batch, list | tuple) else [batch]
+    has_objects = any(not tensors_in(part) and hasattr(part, "to") for part in parts)  # As graphs.
+    if sizes and rows not in sizes and not has_objects:
+        raise ValueError(
+            f"The model gave {rows} rows for a batch of {rows_in(batch)}, and each input needs one "
+            f"score. {FORWARD_HINT}"
+        )
 
 
 def usual_targets(batch: Any) -> Any:
     """The second item, or the entry under a usual key; None in an unlabelled batch."""
     if isinstance(batch, Mapping):
         return next((batch[key] for key in LABEL_KEYS if key in batch), None)
-    if not isinstance(batch, Sequence) or not batch:
+    if not isinstance(batch, Sequence) or not batch or is_text(batch):
         return None
     if len(batch) == 1:
         return usual_targets(batch[0]) if isinstance(batch[0], Mapping) else None
@@ -136,7 +177,7 @@ def usual_forward(module: nn.Module, batch: Any) -> Any:
     if type(module).forward.__qualname__ in ("LightningModule.forward", "_forward_unimplemented"):
         raise ValueError(f"{type(module).__name__} has no `forward` method. {FORWARD_HINT}")
     signature = inspect.signature(type(module).forward)
-    inputs = batch[0] if isinstance(batch, Sequence) else batch
+    inputs = batch[0] if isinstance(batch, Sequence) and not is_text(batch) else batch
     args, kwargs = (
         _from_mapping(signature, inputs) if isinstance(inputs, Mapping) else ([inputs], {})
     )

@@ -6,10 +6,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from lightning_ood.model.batches import FORWARD_HINT, first_rows, first_tensor, last_key
+from lightning_ood.model.batches import (
+    FORWARD_HINT,
+    first_tensor,
+    last_key,
+    resized,
+    rows_in,
+    tensors_in,
+)
+from lightning_ood.model.flow import paths_of
 from lightning_ood.model.hints import Hints
+from lightning_ood.model.hooks import copies_of
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.trace import Prediction, Trace
@@ -17,17 +27,27 @@ from lightning_ood.model.views import locate_views
 from lightning_ood.private import plain_name
 from lightning_ood.tasks import TASKS, Task, task_named
 from lightning_ood.tasks.embedding import Embedding
-from lightning_ood.tasks.targets import Clues
+from lightning_ood.tasks.targets import LABELS_HINT, Clues
 
 _PREDICTION_KEYS = ("logits", "out", "mean", "mu", "loc", "embeddings", "last_hidden_state")
 
 
 def discover(
-    model: nn.Module, run: Callable[[Any], Any], batch: Any, targets: Tensor | None, hints: Hints
+    model: nn.Module,
+    run: Callable[[Any], Any],
+    batch: Any,
+    targets: Tensor | None,
+    hints: Hints,
+    get_labels: Callable[[Any], Any] | None,
 ) -> Layout:
     """`run(batch)` gives the model's output."""
     forward = partial(run, batch)
     trace = Trace(model, forward, batch, hints.check(model))
+    is_single = first_tensor(batch) is not None and rows_in(batch) == 1
+    if is_single and {len(each) for each in trace.outputs.values()} != {1}:
+        # The model may have squeezed its one row away, or stacked an ensemble's members.
+        targets = None if targets is None else resized(targets, 1, 2)
+        return discover(model, run, resized(batch, 1, 2), targets, hints, get_labels)
     if not trace.outputs:
         raise ValueError(f"The model returned no tensor with rows. {FORWARD_HINT}")
     prediction = _prediction(trace)
@@ -41,12 +61,33 @@ def discover(
         source=trace.source(),
     )
     task.locate(layout, prediction, trace)
+    _require_blind(trace, prediction, batch, lambda batch: task.find_targets(batch, get_labels))
+    # Under `forward=` too, since the guard has to call the same copy.
+    ran = (name for name in layout.route if trace.calls[name])
+    if (outermost := next(ran, "")) and copies_of(outermost, trace.modules):
+        layout.called = outermost
     if not task.dense:
         _locate_features(layout, trace, prediction)
     layout.outputs = 0 if isinstance(task, Embedding) else prediction.values.shape[1:].numel()
     locate_views(layout, *_unmistakable(trace, len(prediction.values), run, batch), hints)
     layout.entries = [name for name in layout.route if name in trace.entries]
     return _confirmed(layout, model, forward, batch, hints)
+
+
+def _require_blind(
+    trace: Trace, prediction: Prediction, batch: Any, find_targets: Callable[[Any], Any]
+) -> None:
+    """OOD rows come without labels, so a score that saw them would differ for that reason alone."""
+    inputs = trace.flow.origins(trace.outputs[prediction.path])
+    targets: frozenset[str] = frozenset()
+    with suppress(ValueError, LookupError, TypeError):  # The passes will say what is wrong.
+        targets = paths_of(find_targets, batch)
+    # A model may learn from its input alone.
+    if inputs & targets and next(iter(tensors_in(batch))) not in targets:
+        raise ValueError(
+            f"The model's output depends on item {min(inputs & targets)} of the batch, which seems "
+            f"to be the labels. If it is, leave it out: {FORWARD_HINT} If not: {LABELS_HINT}."
+        )
 
 
 def _unmistakable(
@@ -57,7 +98,7 @@ def _unmistakable(
     sizes = {size for shape in shapes for size in shape}
     fewer = next((count for count in range(rows - 1, 1, -1) if count not in sizes), None)
     if fewer and any(shape[0] == shape[1] == rows for shape in shapes):
-        part = first_rows(batch, rows, fewer)
+        part = resized(batch, rows, fewer)
         # A batch that cannot be cut like this is taken to have its rows first throughout.
         with suppress(RuntimeError, ValueError, IndexError):
             shorter = Trace(trace.modules[""], partial(run, part), part, trace.named_heads)
@@ -160,4 +201,11 @@ def _confirmed(
         layout.output = None  # The head alone now tells all, however the user calls the model.
     if hints.mc_dropout and (predicted is None or reader.task.dense):
         raise ValueError(f"`mc_dropout` does not apply to the task {layout.task!r}.")
+    if hints.mc_dropout:
+        twice = Reader(model, replace(layout, mc_dropout=2), hints.pool)
+        if torch.equal(*twice.run(forward, batch)[1].members.unbind(1)):
+            raise ValueError(
+                "`mc_dropout` gives the same result on every draw, as no `nn.Dropout` layer runs "
+                "before the output. Dropout inside fused attention cannot be switched on."
+            )
     return replace(layout, mc_dropout=hints.mc_dropout)

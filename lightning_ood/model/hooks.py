@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -32,6 +32,18 @@ def ancestors(name: str) -> list[str]:
     """The names of the modules from the model down to `name` itself."""
     parts = name.split(".") if name else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def copies_of(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """The other modules that are built as this network is, such as its moving average."""
+
+    def weights(module: nn.Module) -> set[tuple[str, torch.Size]]:
+        return {(key, each.shape) for key, each in module.named_parameters()}
+
+    network = modules[name]
+    alike = {n: m for n, m in modules.items() if type(m) is type(network) and m is not network}
+    own = weights(network) if alike and any(network.children()) else set()
+    return [other for other, module in alike.items() if set() < weights(module) <= own]
 
 
 @contextmanager
@@ -81,7 +93,7 @@ class Recording:
         self._taps, self._before = taps, before
         self._thread: int | None = None
 
-    def __enter__(self) -> "Recording":
+    def __enter__(self) -> Self:
         self._thread = threading.get_ident()
         # Outside the compiler's sight, so that a hook cannot be traced into the user's graph.
         keep = Recording._keep if torch.compiler.is_exporting() else _keep_eagerly

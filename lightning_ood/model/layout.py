@@ -78,6 +78,10 @@ class Layout:
     """The sequences that a module gets, in which the value `pad` marks padding."""
     profiled: str | None = None
     """The view that the credibility profile describes, if not the features."""
+    called: str = ""
+    """The copy of the network that is read, such as its moving average. Usually it is the model."""
+    targets_agree: bool = True
+    """Whether a batch's targets say if the model's predictions are right."""
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:

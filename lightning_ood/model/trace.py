@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_ood.checks import are_probabilities
+from lightning_ood.checks import are_probabilities, as_tensor
 from lightning_ood.model.batches import (
     by_parameter,
     first_input,
@@ -21,6 +19,7 @@ from lightning_ood.model.batches import (
     takes_input,
     tensors_in,
 )
+from lightning_ood.model.flow import Flow
 from lightning_ood.model.hooks import Recording, Tap, submodules
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.pooling import unpacked
@@ -55,7 +54,8 @@ class LinearCall(NamedTuple):
         """Whether each column of `values` is one of this result's, perhaps `rescaled`."""
         if len(values) != len(self.result):
             return False
-        ours, theirs = (v.reshape(len(values), -1).double() for v in (self.result, values))
+        both = (as_tensor(each, "an output") for each in (self.result, values))
+        ours, theirs = (each.reshape(len(values), -1).double() for each in both)
         finite = theirs.isfinite().all(1)
         ours, theirs = ours[finite], theirs[finite]
         if all((ours == column[:, None]).all(0).any() for column in theirs.T):
@@ -115,23 +115,6 @@ class Arrival(NamedTuple):
         return is_numeric(self.tensor)
 
 
-class _Operations(TorchFunctionMode):
-    """Follows which tensors derive from the batch, and notes the size of the last sigmoid."""
-
-    def __init__(self, batch: Any) -> None:
-        self.last_sigmoid = 0
-        self.derived = WeakTensorKeyDictionary(dict.fromkeys(tensors_in(batch).values()))
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_"):
-            self.last_sigmoid = result.numel()
-        if any(tensor in self.derived for tensor in tensors_in([args, kwargs]).values()):
-            changed = args[:1] if result is None else result  # As by `x[index] = value`.
-            self.derived.update(dict.fromkeys(tensors_in(changed).values()))
-        return result
-
-
 class Trace:
     """Keeps shapes, and values only of the input and of the linear layers that could be a head."""
 
@@ -156,12 +139,12 @@ class Trace:
             taps[name] = part, partial(self._note, name)
             taps[name, "before"] = part, partial(self._note_arrival, name)
         before = {(name, "before") for name in self.modules}
-        with Recording(taps, before), _Operations(batch) as self._operations:
+        with Recording(taps, before), Flow(batch) as self.flow:
             output = forward()
         self.outputs = {path: t for path, t in tensors_in(output).items() if t.ndim}
         self._paths = list(tensors_in(output))
         # Raw text, or a detour through NumPy, cannot be followed.
-        if not any(tensor in self._operations.derived for tensor in self.outputs.values()):
+        if not self.flow.origins(self.outputs):
             self.steps = [step._replace(from_input=True) for step in self.steps]
 
     def _note_arrival(self, name: str, args: tuple, kwargs: dict[str, Any], _: None) -> None:
@@ -187,7 +170,7 @@ class Trace:
                     self.depth,
                     result.is_floating_point(),
                     packed=real is not None,
-                    from_input=result in self._operations.derived,
+                    from_input=bool(self.flow.origins(result)),
                     paths=list(tensors_in(output)),
                     tensor=weakref.ref(result),
                     version=changes_to(result),
@@ -238,11 +221,7 @@ class Trace:
             return "softmax" if are_probabilities(prediction).all() else "identity"
         # Small logits can lie between 0 and 1 too, so a sigmoid must also have run.
         within = ((prediction >= 0) & (prediction <= 1)).all()
-        return (
-            "sigmoid"
-            if within and self._operations.last_sigmoid == prediction.numel()
-            else "identity"
-        )
+        return "sigmoid" if within and self.flow.last_sigmoid == prediction.numel() else "identity"
 
     def source(self) -> str | None:
         """The outermost submodule whose output the model returns untouched, or else the model."""

@@ -27,7 +27,10 @@ def locate_views(layout: Layout, trace: Trace, rows: int, hints: Hints) -> None:
         layout.views = found if given is None else {INPUT: given} | found
         for view in layout.views.values():
             view.max_width = _MAX_WIDTH
-    for name in hints.views or ():
+    for name in (
+        *(hints.views or ()),
+        *([hints.layer] if hints.layer and not layout.layer else ()),
+    ):
         if (named := given if name == INPUT else _named_view(trace, rows, name)) is None:
             raise ValueError(
                 f"The view {name!r} has no floating-point tensor with a row for each input. Name "

@@ -22,7 +22,8 @@ def _from_1(tree: Tree) -> Tree:
         mean = {field: column[counted] for field, column in mean.items()}
         names = [name for name, counts in zip(names, counted, strict=True) if counts]
     if provenance := tree["provenance"] or None:
-        provenance["layout"] |= {"views": {}, "padding": None, "profiled": None}
+        provenance["layout"] |= {"views": {}, "padding": None}
+        provenance |= {"left_out": None, "data": []}
     return {
         "alpha": tree["alpha"],
         "task": tree["task"],

@@ -55,6 +55,10 @@ class Provenance(TypedDict):
     trained: bool
     """It was made by the run that trained these weights."""
     time: float
+    left_out: dict[str, float | None] | None
+    """`ood_label` and `ignore_index`, unless the file is older than this record."""
+    data: list[str]
+    """Digests of the data, where a job that did not train took it from its DataModule."""
 
 
 class SavedSuite(TypedDict):

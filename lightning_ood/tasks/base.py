@@ -110,7 +110,7 @@ class Task:
         """Further values for each row, whose means go through `summary` and are logged."""
         return {}
 
-    def summary(self, means: Mapping[str, float]) -> Mapping[str, float]:
+    def summary(self, means: Mapping[str, float], targets_agree: bool) -> Mapping[str, float]:
         return means
 
     # Detectors

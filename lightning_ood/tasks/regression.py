@@ -63,8 +63,11 @@ class Regression(Task):
             found["typicality"] = gaussian_surprise(squares).sum(1)
         return found
 
-    def summary(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        return {name: abs(mean) if name == "typicality" else mean for name, mean in means.items()}
+    def summary(self, means: Mapping[str, float], targets_agree: bool) -> Mapping[str, float]:
+        found = dict(means)
+        if (surprise := found.pop("typicality", None)) is not None and targets_agree:
+            found["typicality"] = abs(surprise)
+        return found
 
     def default_detectors(self, available: Collection[str]) -> list[Detector]:
         if "features" not in available:
