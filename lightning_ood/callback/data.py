@@ -77,11 +77,7 @@ class TrainerData:
             return self._given("calibration_data", given)
         limit = self.trainer.limit_val_batches
         loaders = named_loaders(self._or_hook(self.val, "val_dataloader")) if limit else {}
-        return (
-            Source("the validation data", loaders[ID], limit=limit, sampled=True)
-            if loaders
-            else None
-        )
+        return Source("the validation data", loaders[ID], limit=limit) if loaders else None
 
     def ood(self) -> list[Source]:
         if self.stage == "predict" or self.trainer.sanity_checking:

@@ -1,17 +1,22 @@
 """From a dataset's batches to blocks of rows with their targets."""
 
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_ood.engine.options import Options
 from lightning_ood.functional.numerics import exact
+from lightning_ood.model.batches import first_tensor, texts_in
+from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows, Table
 from lightning_ood.statistics.buffer import Buffer
+from lightning_ood.statistics.sampling import row_hashes
 from lightning_ood.tasks.targets import Targets, as_targets
 
 _BLOCK = 1024
@@ -27,6 +32,9 @@ class Block(Table):
 class BlockConsumer(ABC):
     """Looks only at whole blocks, so that a GPU need not wait for the host after each batch."""
 
+    hashes = False
+    """Whether it needs to recognise an input that it has met before."""
+
     def __init__(self, options: Options, reader: Reader) -> None:
         self.options, self.reader, self.task = options, reader, reader.task
         self._buffer = Buffer[Block](_BLOCK)
@@ -36,8 +44,9 @@ class BlockConsumer(ABC):
     def __call__(self, rows: Rows, batch: Any, ids: Tensor) -> None:
         """Take the first `len(ids)` rows. The rest are a sampler's padding."""
         block = self.block_of(rows, batch)[: len(ids)]
+        hashes = _input_hashes(rows, batch, self.reader.layout)[: len(ids)] if self.hashes else None
         ids = ids.to(rows.device, non_blocking=True)
-        block = block.replace(rows=block.rows.replace(ids=ids))
+        block = block.replace(rows=block.rows.replace(ids=ids, hashes=hashes))
         if set(block.columns) != self._columns:
             self.flush()
             self._columns = set(block.columns)
@@ -66,3 +75,18 @@ class BlockConsumer(ABC):
 
     @abstractmethod
     def _take(self, block: Block) -> None: ...
+
+
+def _input_hashes(rows: Rows, batch: Any, layout: Layout) -> Tensor:
+    """Of the inputs themselves, since the model's rounding depends on the rest of the batch."""
+    inputs, texts = first_tensor(batch), texts_in(batch)
+    if (inputs is None or inputs.ndim == 1) and texts is not None and len(texts) == len(rows):
+        hashes = torch.tensor([zlib.crc32(text.encode(errors="replace")) for text in texts])
+    elif inputs is None or inputs.ndim == 1 or len(inputs) != len(rows) or inputs.is_sparse:
+        hashes = row_hashes(rows.first_column.bfloat16())
+    elif layout.padding is None:
+        hashes = row_hashes(inputs)
+    else:  # Zeros up to a round width add nothing to a hash, so the batch's length has no say.
+        flat = (inputs - int(layout.padding.pad or 0)).flatten(1)
+        hashes = row_hashes(pad(flat, (0, -flat.shape[1] % 256)))
+    return hashes.to(rows.device, non_blocking=True)

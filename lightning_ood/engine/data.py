@@ -42,8 +42,10 @@ class Source:
     """A number of batches, for data that may be endless."""
     index: int = 0
     """Its place among the loaders of an evaluation."""
-    sampled: bool = False
-    """The limit takes a sample of all its rows, and not the first of them."""
+    calibrates: bool = False
+    """Then a limit takes a sample of all its rows, and not the first of them."""
+    without: frozenset[int] = frozenset()
+    """Indices in its dataset that are left out."""
 
 
 class Datasets(Protocol):

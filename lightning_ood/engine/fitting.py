@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from lightning_ood import distributed
-from lightning_ood.checks import require
+from lightning_ood.checks import NotHeldOutError, require
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Source
+from lightning_ood.engine.loaders import shared_indices
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.origin import left_out
 from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.engine.results import DatasetResults, RowResults
 from lightning_ood.engine.savable import require_savable
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.model.reader import Reader
@@ -34,6 +36,8 @@ from lightning_ood.tasks.embedding import Embedding
 
 class _ReferencePass(BlockConsumer):
     """Fills the detectors' statistics, and the moments for the credibility profile."""
+
+    hashes = True
 
     def __init__(self, options: Options, reader: Reader) -> None:
         super().__init__(options, reader)
@@ -138,24 +142,34 @@ def make_profile(
 def calibrate(
     engine: Engine, fitted: Fitted, source: Source | None, reference: Source | None = None
 ) -> Fitted:
-    """On the source's rows that are surely ID. With none, the suite stays as it is."""
+    """On the source's rows that are surely ID and held out. With none, the suite stays as it is."""
     if source is None:
         return fitted
+    with distributed.together():  # Augmentation hides these from the hashes.
+        trained_on = shared_indices(source.loader, reference and reference.loader)
+    source = replace(source, calibrates=True, without=trained_on)
     scored, fit = score_source(engine, fitted, source), fit_of(fitted.suite)
     with distributed.together():
-        table = scored.known.table if len(scored.known) else None
-        if table is not None and table.targets is not None:
-            unusable = ~table.targets.judged if fit.tuned else table.targets.unknown
-            table = table[~unusable]
-        if table is None or not len(table):
-            warnings.warn(
-                "The calibration data has no ID rows, so nothing can be flagged.", stacklevel=2
-            )
-        elif not table.finite.all():
-            raise ValueError("The model gave NaN or infinite values for some calibration rows.")
-        else:
+        try:
+            table = _usable(scored.known, bool(fit.tuned))
             fit = fit.calibrated(table.scores, table.outputs)
-    return Fitted(with_fit(fitted.suite, fit), fitted.reader, (source, scored))
+        except NotHeldOutError as error:  # The scores are still good.
+            warnings.warn(f"{error} Until then, nothing can be flagged.", stacklevel=2)
+    whole = None if any(distributed.gathered(bool(trained_on))) else scored
+    return Fitted(with_fit(fitted.suite, fit), fitted.reader, (source, whole))
+
+
+def _usable(results: DatasetResults, needs_labels: bool) -> RowResults:
+    table = results.table if len(results) else None
+    if table is not None and table.targets is not None:
+        table = table[table.targets.judged if needs_labels else ~table.targets.unknown]
+    if table is None or not len(table):
+        raise NotHeldOutError(
+            "The calibration data has no ID rows that are held out of the reference. Pass some."
+        )
+    if not table.finite.all():
+        raise ValueError("The model gave NaN or infinite values for some calibration rows.")
+    return table
 
 
 def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:

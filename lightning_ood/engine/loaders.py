@@ -1,8 +1,9 @@
 """Looking inside a DataLoader, and rebuilding it over rows of our choice."""
 
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Set, Sized
 from copy import copy, deepcopy
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     WeightedRandomSampler,
 )
 
@@ -93,16 +95,21 @@ class Selection(NamedTuple):
             indices = [_plain(index) for index in _drawn(sampler, loader)]
         return cls(loader, indices, getattr(batches, "batch_size", 1))
 
-    def distinct(self) -> "Selection":
+    def distinct(self, without: Set[int] = frozenset()) -> "Selection":
         """Each index once: sorted or, among whole batches, where it first came."""
         if not self.units or not isinstance(self.units[0], list):
-            return self._replace(units=sorted(set(self.units)))
-        seen: set[Any] = set()
+            return self._replace(units=sorted(set(self.units) - without))
+        seen: set[Any] = set(without)
         batches = []
         for batch in self.units:
             batches.append([index for index in dict.fromkeys(batch) if index not in seen])
             seen.update(batch)
         return self._replace(units=[batch for batch in batches if batch])
+
+    def indices(self) -> list[Any]:
+        return [
+            index for unit in self.units for index in (unit if isinstance(unit, list) else [unit])
+        ]
 
     def batches(self, workers: bool = True) -> Iterator[tuple[Any, Any]]:
         """Each batch with its indices."""
@@ -114,6 +121,26 @@ class Selection(NamedTuple):
                 units = [units[start : start + size] for start in range(0, len(units), size)]
             sampling = {"batch_sampler": units}
         return zip(_rebuilt(self.loader, workers, **sampling), units, strict=True)
+
+
+def shared_indices(loader: Any, other: Any) -> frozenset[int]:
+    """Those of the first loader's rows that the other draws from the same underlying dataset."""
+    if not (is_indexed(loader) and is_indexed(other)):
+        return frozenset()
+    (ours, own_places), (theirs, their_places) = _underlying(loader), _underlying(other)
+    if ours is not theirs:
+        return frozenset()
+    drawn = {their_places(index) for index in Selection.of(other).indices()}
+    return frozenset(i for i in Selection.of(loader).indices() if own_places(i) in drawn)
+
+
+def _underlying(loader: DataLoader) -> tuple[Any, Callable[[Any], Any]]:
+    """The dataset under any `Subset`s, and the map from the loader's indices to its own."""
+    dataset, layers = loader.dataset, []
+    while isinstance(dataset, Subset):
+        layers.append(_plain(dataset.indices))
+        dataset = dataset.dataset
+    return dataset, lambda index: reduce(lambda place, indices: indices[place], layers, index)
 
 
 def restarted(loader: Any) -> Iterable[Any]:

@@ -16,7 +16,7 @@ from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.results import DatasetResults, Scored, same_rows
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.engine.tables import columns, summary
-from lightning_ood.functional import augrc, aurc, drift_p_value
+from lightning_ood.functional import augrc, aurc
 from lightning_ood.functional.binned import ScoreHistogram
 from lightning_ood.functional.ranking import Ranking, SortedScores
 from lightning_ood.suite.suite import fit_of
@@ -129,8 +129,7 @@ class Report:
                 f"at alpha {alpha}, so `flagged` is left out.",
                 stacklevel=2,
             )
-        drift = drift_p_value(scores[COMBINED], fit.calibration[COMBINED])
-        self._metrics[name]["drift_p_value"] = float(drift)
+        self._metrics[name]["drift_p_value"] = float(fit.drift_p_value(scores[COMBINED]))
 
     def _credit(self, name: str, found: DatasetResults, labelled: bool) -> None:
         profile, by_label = self.suite.profile, found.by_label

@@ -24,7 +24,8 @@ class RowResults(Table):
         finite: The model gave only finite values.
         loss: NaN where the row has no target.
         measures: What else the task reports.
-        outputs: The logits and labels, only where a temperature is to be fitted on them.
+        outputs: What calibration needs: the inputs' hashes and, for a temperature, the logits and
+            labels.
     """
 
     ids: Tensor

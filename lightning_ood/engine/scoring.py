@@ -16,7 +16,7 @@ from lightning_ood.engine.results import DatasetResults, Pictures, RowResults, S
 from lightning_ood.functional.binned import ScoreHistogram
 from lightning_ood.model.batches import first_tensor
 from lightning_ood.model.reader import Reader
-from lightning_ood.rows import ABSENT, Rows
+from lightning_ood.rows import Rows
 from lightning_ood.suite.fit import Scores, per_row
 from lightning_ood.suite.suite import DetectorSuite, fit_of
 from lightning_ood.tasks.targets import Targets
@@ -29,7 +29,7 @@ class Fitted(NamedTuple):
 
     suite: DetectorSuite
     reader: Reader
-    calibration: tuple[Source, Scored] | None = None
+    calibration: tuple[Source, Scored | None] | None = None
     """The data that it was calibrated on just now, and the results there."""
 
 
@@ -40,6 +40,7 @@ class ScoringPass(BlockConsumer):
         super().__init__(engine.options, fitted.reader)
         self.fit, self.runtime, self.labels = fit_of(fitted.suite), engine.runtime, source.labels
         self.known, self.unknown = DatasetResults(), DatasetResults()
+        self.hashes = source.calibrates
 
     def score(self, rows: Rows) -> Scores:
         fit = self.fit
@@ -113,7 +114,9 @@ class ScoringPass(BlockConsumer):
                 None if targets is None else targets.by_row(),
                 None if targets is None else self.task.loss(aligned, targets),
                 self.task.measures(rows, targets),
-                rows.replace(features=None, views={}) if self.fit.tuned else ABSENT,
+                rows.replace(features=None, views={})
+                if self.fit.tuned
+                else Rows(hashes=rows.hashes),
             )
         )
         rows = rows.view(self.reader.layout.profiled)

@@ -140,12 +140,12 @@ def _selected(source: Source, shared: bool) -> Selection:
             distributed.from_rank(selection.units, each) for each in range(distributed.world_size())
         ]
         selection = selection._replace(units=[unit for part in parts for unit in part])
-    units = selection.distinct().units
+    units = selection.distinct(source.without).units
     world, rank = (distributed.world_size(), distributed.rank()) if shared else (1, 0)
     batches = _limited(math.ceil(len(units) / world / selection.size), source.limit)
     if (count := batches * selection.size * world) < len(units):
         # Data may be stored class by class.
-        in_order = loaders.runs_in_order(source.loader) and not source.sampled
+        in_order = loaders.runs_in_order(source.loader) and not source.calibrates
         places = range(count) if in_order else sorted(random.sample(range(len(units)), count))
         units = [units[place] for place in places]
     return selection._replace(units=units[rank::world])
@@ -178,7 +178,7 @@ def _from_stream(source: Source, shared: bool, max_rows: int) -> Iterator[tuple[
     real = loaders.real_rows(source.loader)
     done = 0
     batches: Iterator[Any] = islice(loaders.restarted(source.loader), limit)
-    if source.sampled and length is not None and limit < length and real is None:
+    if source.calibrates and length is not None and limit < length and real is None:
         chosen = set(random.sample(range(length), limit))
         batches = compress(loaders.restarted(source.loader), (n in chosen for n in range(length)))
     for place, batch in enumerate(batches):

@@ -55,8 +55,7 @@ class StepCheck:
 
     def _is_as_ours(self, args: tuple, kwargs: dict[str, Any], _: None) -> bool:
         only_tensors = all(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
-        labelled = self._flow.origins([args, kwargs]) & self._target_paths
-        return only_tensors and not labelled and takes_input(self._batch, args, kwargs)
+        return only_tensors and takes_input(self._batch, args, kwargs)
 
     def _mark(self, _: tuple, __: dict[str, Any], output: Any) -> None:
         self._flow.mark(output, frozenset([PREDICTION]))
@@ -65,7 +64,9 @@ class StepCheck:
         """Whether the step's pass can stand in for ours. Raises if no fit could match it."""
         engine, reader = self._engine, self._reader
         seen, passes = reader.rows(recording), reader.passes(recording)
-        if seen is not None and any(calls == [True] for calls in self._entries.kept.values()):
+        entries = list(self._entries.kept.values())
+        saw_labels = self._flow.origins(recording.kept) & self._target_paths
+        if seen is not None and entries and entries[0] == [True] and not saw_labels:
             return True
         is_guessed = engine.options.forward is None
         if not passes:

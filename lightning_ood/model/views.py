@@ -159,7 +159,11 @@ def _input_view(trace: Trace, rows: int, outputs: int) -> View | None:
 def _padding(trace: Trace, rows: int, given: View | None) -> View | None:
     """Where token ids, or series that end in zeros, show their own padding."""
     layer, last = trace.first_layer, trace.arrivals[-1] if trace.arrivals else None
-    if isinstance(layer, nn.Embedding) and last is not None and last.tensor.ndim == 2:
+    if (
+        isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        and last is not None
+        and last.tensor.ndim == 2
+    ):
         if (axis := _row_axis(rows, last.tensor.shape)) is None:
             return None
         ids = last.tensor.movedim(axis, 0)

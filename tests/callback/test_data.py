@@ -2,6 +2,8 @@
 
 from itertools import cycle
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
@@ -132,3 +134,22 @@ def test_endless_data_does_not_hang():
     assert len(ood.suite.detectors["knn"].points) == 250
     assert [len(ood.scores[name]["knn"]) for name in ("id", "more")] == [200, 400]
     assert ood.scores["id"]["knn"].min() > 0
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame])
+def test_an_array_or_a_dataframe_as_ood_data(form):
+    ood = OODCallback(CHECKED, ood_data={"far": form(FAR.double().numpy())})
+    _, model = fit(ood)
+    assert_scores_match(ood.scores["far"], model, FAR)
+
+
+def test_a_dataframes_columns_are_matched_to_the_references():
+    train, far = (pd.DataFrame(x.numpy(), columns=list("abcdefgh")) for x in (TRAIN[0], FAR))
+    options = {"task": "multiclass", "reference_data": train}
+    ood, model = OODCallback(["knn"], ood_data={"far": far.iloc[:, ::-1]}, **options), Model()
+    trainer(ood).test(model, loader(*TEST))
+    assert_scores_match(ood.scores["far"], model, FAR, names=["knn"])
+    with pytest.raises(ValueError, match="has the columns"):
+        trainer(OODCallback(ood_data={"far": far.iloc[:, 1:]}, **options)).test(
+            model, loader(*TEST)
+        )

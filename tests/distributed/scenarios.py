@@ -5,11 +5,18 @@ import os
 import traceback
 import warnings
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+)
 
 from lightning_ood import OODAUROC, DetectorSuite, GuardedModel, OODCallback
 from lightning_ood.detectors import KNN, MSP
@@ -60,6 +67,28 @@ def own_shards():
     """Two rows on three ranks leave one without a batch."""
     sampler = range(dist.get_rank(), 2, WORLD)
     return evaluate(loader(*TEST, sampler=sampler), use_distributed_sampler=False) | {"logged": {}}
+
+
+class Augmented(Dataset):
+    """With a generator of its own, so that no row loads the same twice."""
+
+    def __init__(self, x, y):
+        self.x, self.y, self.random = x, y, np.random.default_rng(dist.get_rank())
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + 0.1 * self.random.random(8, np.float32), int(self.y[index])
+
+
+def augmented(sharded):
+    """How many rows the fit has, of 198."""
+    share = slice(dist.get_rank(), 198, WORLD) if sharded else slice(198)
+    train = DataLoader(Augmented(*(part[share] for part in TRAIN)), 32)
+    ood = OODCallback(["knn"], reference_data=train)
+    trainer(ood).test(Model(), loader(*TEST), verbose=False)
+    return len(ood.suite.detectors["knn"].points)
 
 
 def ood_label():
@@ -204,6 +233,8 @@ EXACT = {
     "fabric": fabric,
 }
 OTHERS = {
+    "augmented_shards": lambda: augmented(True),
+    "augmented_copies": lambda: augmented(False),
     "fabric_mixed": lambda: fabric("bf16-mixed"),
     "mixed": lambda: evaluate(loader(*TEST), precision="bf16-mixed"),
     "limited": lambda: evaluate(loader(*TEST, batch_size=4), limit_test_batches=2),

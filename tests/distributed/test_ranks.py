@@ -92,6 +92,11 @@ def test_a_single_device_trainer_ignores_an_open_process_group(ranks):
     torch.testing.assert_close(found_in(ranks, "one_device")[0], expected)
 
 
+@pytest.mark.parametrize("name", ["augmented_shards", "augmented_copies"])
+def test_each_augmented_row_counts_once(ranks, name):
+    assert found_in(ranks, name) == [198] * len(ranks)
+
+
 def test_each_rank_does_its_share(ranks):
     assert max(found_in(ranks, "share")) < alone("share") / len(ranks) + 10
 

@@ -6,7 +6,7 @@ from scipy import stats
 from lightning_ood import GuardedModel, OODCallback
 from lightning_ood import functional as F
 from tests.networks import assert_close, network, plain, run
-from tests.support import TEST, TRAIN, loader, trainer
+from tests.support import TEST, TRAIN, VAL, loader, trainer
 
 
 def test_point_regression_with_rescaled_outputs():
@@ -47,7 +47,7 @@ def test_an_output_that_forward_reshapes_is_served_only_with_that_step():
     ood = OODCallback(
         ["entropy"],
         reference_data=data,
-        calibration_data=data,
+        calibration_data=loader(VAL[0], VAL[0][:, 0]),
         forward=lambda m, batch: adapt(m(batch[0])),
     )
     trainer(ood).test(model, loader(TEST[0], TEST[0][:, 0]))

@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from lightning_ood import GuardedModel, OODCallback
+from lightning_ood import DetectorSuite, GuardedModel, OODCallback
 from tests.networks import Wrapper, assert_close
 from tests.support import loader, trainer
 
@@ -70,3 +70,14 @@ def test_each_image_is_judged_by_its_views_beside_its_pixels():
     assert {"shift_input", "shift_first", "shift_down"} <= ood.scores["id"].keys()
     flagged = ood.suite.is_ood(logits=model(x))
     assert flagged.float().mean() == pytest.approx(0.05, abs=0.04)
+
+
+def test_a_detector_on_features_reads_the_named_layer_of_each_image():
+    layers = nn.Conv2d(3, 6, 1), nn.ReLU(), nn.Conv2d(6, 4, 1)
+    model = Wrapper(lambda m, x: m.net(x), net=nn.Sequential(*layers))
+    x, y = torch.randn(60, 3, 4, 4), torch.randint(4, (60, 4, 4))
+    ood = OODCallback(["knn"], layer="net.1", reference_data=loader(x[:40], y[:40]))
+    trainer(ood).test(model, loader(x[40:], y[40:]))
+    features = model.net[:2](x).mean((2, 3))
+    expected = DetectorSuite(["knn"]).fit(features[:40]).score(features[40:])
+    assert_close(ood.scores["id"]["knn"], expected["knn"])

@@ -116,7 +116,9 @@ def default(device):
 
 def _default_scoring(device):
     (z, y, head), x = features(20_000, 512, 100, device), queries(5000, 512, 100, device)
-    suite = DetectorSuite().fit(z, y, head=head).calibrate(z[:2000])
+    suite = (
+        DetectorSuite().fit(z, y, head=head).calibrate(features(2000, 512, 100, device)[0] + 1e-3)
+    )
     theirs = [
         pairs(*head)[name][1](z, y) for name in ("relative_mahalanobis", "knn", "fdbd", "gen")
     ]
