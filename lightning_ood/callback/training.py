@@ -206,7 +206,7 @@ class Training(Stage):
         for source in ood:
             with forgiving(f"The dataset {source.name!r}"):
                 results[source.name] = score_source(self.engine, fitted, source)
-        return Report(fitted, results, loaders)
+        return Report(self.engine, fitted, results, loaders)
 
     def _log_after_training(self, report: Report) -> None:
         """The loops have ended, and with them `self.log`."""
