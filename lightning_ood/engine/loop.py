@@ -1,6 +1,7 @@
 """Following an evaluation loop that someone else drives."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor
@@ -100,7 +101,8 @@ class ScoredLoop(Loop):
     def start_batch(self, batch: Any, index: int) -> None:
         if not self._combined and self._failure is None:
             self._current = index
-            self._watchers[index].start(batch)
+            with self._deferring_errors():
+                self._watchers[index].start(batch)
 
     def batch_scores(self) -> dict[str, Tensor]:
         if self._current is None:
@@ -110,7 +112,7 @@ class ScoredLoop(Loop):
         return self._passes[self._current].score(self._watchers[self._current].rows())
 
     def end_batch(self) -> None:
-        try:
+        with self._deferring_errors():
             if (index := self._current) is not None and index not in self._seen:
                 self._watchers[index].check()
             elif index is not None:
@@ -119,12 +121,18 @@ class ScoredLoop(Loop):
                 count = len(rows) if real is None else max(0, min(len(rows), real - done))
                 self._passes[index](rows, watcher.batch, interleaved(done, count))
                 self._seen[index] += len(rows)
+        self.close()
+
+    @contextmanager
+    def _deferring_errors(self) -> Iterator[None]:
+        """Until the end of the loop, where the other ranks can hear of them."""
+        try:
+            yield
         except Exception as error:
+            self.close()
             if distributed.world_size() == 1:
                 raise
-            self._failure = error  # The other ranks hear of it at the end of the loop.
-        finally:
-            self.close()
+            self._failure = error
 
     def close(self) -> None:
         if self._current is not None:

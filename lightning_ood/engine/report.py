@@ -60,11 +60,13 @@ class Report:
     @property
     def metrics(self) -> dict[str, float]:
         """By the callback's log keys without their prefix, such as `svhn/combined/auroc`."""
-        return {
-            f"{name}/{key}": value
-            for name, each in self._metrics.items()
-            for key, value in each.items()
-        }
+        flat = [(f"{n}/{key}", v) for n, each in self._metrics.items() for key, v in each.items()]
+        if len(dict(flat)) < len(flat):
+            raise ValueError(
+                "Two results have one key, as both a dataset's and a detector's name hold a '/'. "
+                "Rename either."
+            )
+        return dict(flat)
 
     def table(self) -> dict[str, np.ndarray]:
         """Every row's results, as columns for `pandas.DataFrame`."""
