@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.engine.data import Source
+from lightning_ood.engine.data import Labels, Source
 from lightning_ood.engine.loaders import real_rows, runs_in_order, samplers_of
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.report import Report
@@ -93,7 +93,7 @@ class ScoredLoop(Loop):
         others = [each for each in sources if not followed[each.index]] + ood
         self._results = {each.name: score_source(engine, fitted, each) for each in others}
         self._passes = [ScoringPass(engine, fitted, each) for each in sources]
-        self._watchers = [Watcher(engine, fitted.reader) for _ in sources]
+        self._watchers = [Watcher(engine, fitted.reader, s.labels is Labels.ID) for s in sources]
         self._seen = {each.index: 0 for each in sources if followed[each.index]}
         self._current: int | None = None
         self._failure: Exception | None = None

@@ -116,15 +116,24 @@ class StepCheck:
             return not ours or any(_among(a, b) and _among(c, d) for a, b, c, d in pairs)
         # Classes may be turned into one-hot rows or masks, but not into other classes.
         classes = [each.other for each in ours if each.other.dtype == torch.long]
-        classes = [each.flatten() for each in classes if each.numel() == targets.numel()]
-        return not classes or any(each.equal(targets.flatten().to(each)) for each in classes)
+        classes = [each.flatten().cpu() for each in classes if each.numel() == targets.numel()]
+        given = targets.flatten().cpu()
+        is_class = (given >= 0) & (given < self._reader.layout.outputs)
+        return not classes or any((each == given)[is_class].all() for each in classes)
 
 
 def _among(values: Tensor, others: Tensor) -> bool:
     """Whether each value is one of the others, to half precision."""
-    values, others = (each.detach().flatten().float().cpu()[:4096] for each in (values, others))
-    gaps = (values[:, None] - others).abs().amin(1)
-    return bool(((gaps <= 2**-7 * values.abs() + 1e-6) | values.isnan()).all())
+    values, others = (
+        each.detach().flatten().float().cpu().nan_to_num() for each in (values, others)
+    )
+    margin, others = 2**-7 * values.abs() + 1e-6, others.sort().values
+    return bool(
+        (
+            torch.searchsorted(others, values - margin)
+            < torch.searchsorted(others, values + margin)
+        ).all()
+    )
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

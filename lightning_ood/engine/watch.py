@@ -18,8 +18,8 @@ class Watcher:
     recording. Then the rows come from a forward pass of our own.
     """
 
-    def __init__(self, engine: Engine, reader: Reader) -> None:
-        self._engine, self._reader = engine, reader
+    def __init__(self, engine: Engine, reader: Reader, has_targets: bool = True) -> None:
+        self._engine, self._reader, self._has_targets = engine, reader, has_targets
         self._trusted: bool | None = None
         self._check: StepCheck | None = None
         self._recording: Taps | None = None
@@ -56,7 +56,7 @@ class Watcher:
         """Once the step has ended."""
         self.stop()
         rows = self.rows()
-        if self._check is not None and not self._check.has_our_targets(rows):
+        if self._has_targets and self._check is not None and not self._check.has_our_targets(rows):
             self._engine.lessons.targets_agree = False
         return rows
 

@@ -1,5 +1,6 @@
 """Following which parts of a batch each tensor derives from."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from lightning_ood.model.batches import tensors_in
 
 PREDICTION = "<prediction>"
 _MOST_MEETINGS = 32
+_COMPARES = re.compile(r"loss|cross_entropy|kl_div|^_*r?(sub|eq|ne)_*$").search
 
 
 class Meeting(NamedTuple):
-    """An operation on the prediction and on a part of the batch that had no say in it."""
+    """A comparison of the prediction with a part of the batch that had no say in it."""
 
     prediction: Tensor
     other: Tensor
@@ -49,7 +51,7 @@ class Flow(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         # These take only a shape or a type from their other arguments.
         given = args[:1] if name == "to" or name.endswith("_as") else [args, kwargs]
-        if PREDICTION in (origins := self.origins(given)):
+        if PREDICTION in (origins := self.origins(given)) and _COMPARES(name):
             self._note_meetings(list(tensors_in(given).values()))
         result = function(*args, **(kwargs or {}))
         if name in ("sigmoid", "sigmoid_"):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize, one_hot
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
+from torchmetrics.functional.classification import multiclass_f1_score
 
 from lightning_ood import DetectorSuite, GuardedModel, OODCallback
 from lightning_ood import functional as F
@@ -145,6 +146,18 @@ def test_further_items_beside_the_labels_are_no_trouble():
     fitter = trainer(OODCallback())
     fitter.fit(Weighted(), *(loader(x, y, torch.rand(len(y))) for x, y in (TRAIN, VAL)))
     assert "ood_val/id/combined/aurc" in fitter.callback_metrics
+
+
+def test_nor_are_steps_that_only_keep_metrics_or_predictions():
+    class Keeping(Model):
+        def test_step(self, batch):
+            x, y, index = batch
+            kept[index] = logits = self(x)
+            multiclass_f1_score(logits, y, 3)
+
+    kept, data = torch.zeros(77, 3), loader(*TEST, torch.arange(77))
+    (logged,) = trainer(OODCallback(reference_data=loader(*TRAIN))).test(Keeping(), data)
+    assert "ood_test/id/combined/aurc" in logged
 
 
 class Scaling(Model):
