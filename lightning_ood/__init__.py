@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_ood.checks import NotFittedError
+from lightning_ood.checks import NotFittedError, NotHeldOutError
 from lightning_ood.credibility import CredibilityProfile, CredibilityResult
 from lightning_ood.engine.guarded import GuardedModel
 from lightning_ood.metrics import (
@@ -38,6 +38,7 @@ __all__ = [
     "KernelDensityScore",
     "MahalanobisDistance",
     "NotFittedError",
+    "NotHeldOutError",
     "OODAveragePrecision",
     "OODCallback",
     "RejectionPolicy",

@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from itertools import chain
 
 import lightning as L
 import timm
@@ -17,7 +18,7 @@ from lightning_ood.detectors import KNN
 from tests.benchmarks.speed.timing import Timed, clock, close, compare
 
 NETWORKS = [
-    ("ResNet-18", torchvision.models.resnet18, 1024),
+    ("ResNet-18", torchvision.models.resnet18, 2048),
     ("ResNet-50", torchvision.models.resnet50, 384),
     ("ViT-S/16", partial(timm.create_model, "vit_small_patch16_224"), 384),
 ]
@@ -148,10 +149,11 @@ def _beside_the_bare_model(trainer, device, name, model, rows):
         trainer(callbacks=list(callbacks)).test(model, data, verbose=False)
 
     def bare():
-        for x, _ in data:
+        for x, _ in chain(data, held_out):
             model(x.to(device))
 
-    fit = partial(GuardedModel.fit, model.eval().to(device), data, images(32, 224))
+    held_out = images(32, 224)
+    fit = partial(GuardedModel.fit, model.eval().to(device), data, held_out)
     guarded = fit()
     compare(
         f"`trainer.test`, {name}, {rows:,} images of 224 px",
