@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 INPUT = "input"
 """The name of the view of what the model gets."""
 
+TABLE_COLUMNS = 100
+"""Flat rows up to this width are taken for measurements, and wider ones for an embedding."""
+
 ABSENT: Any = None
 """The value of a column that a table lacks. Ask with `in`."""
 

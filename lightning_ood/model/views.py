@@ -11,11 +11,11 @@ from lightning_ood.model.hooks import ancestors
 from lightning_ood.model.layout import Layout, View
 from lightning_ood.model.trace import Arrival, Step, Trace
 from lightning_ood.private import plain_name
-from lightning_ood.rows import INPUT
+from lightning_ood.rows import INPUT, TABLE_COLUMNS
 
 _PARTS = 4
 _MAX_WIDTH = 512
-_TABLE_COLUMNS, _SERIES_VALUES = 100, 2048
+_SERIES_VALUES = 2048
 
 
 def locate_views(layout: Layout, trace: Trace, rows: int, hints: Hints) -> None:
@@ -143,7 +143,7 @@ def _input_view(trace: Trace, rows: int, outputs: int) -> View | None:
     slides = slides or bool(trace.marks) or values > _SERIES_VALUES * 2
     if not axis and (values == width or (len(shape) <= 2 and not slides)):
         # A network for two classes keeps next to nothing of its input, however wide that is.
-        leads = values <= _TABLE_COLUMNS or outputs <= 2
+        leads = values <= TABLE_COLUMNS or outputs <= 2
         return View(name, "flat", len(shape), width=values, leads=leads)
     order = (1, -1) if hasattr(layer, "kernel_size") else (-1, 1)
     fitting = [each for each in order if shape[each] == width and len(shape) > 2]

@@ -10,12 +10,11 @@ from lightning_ood.detectors import (
     MutualInformation,
 )
 from lightning_ood.detectors.catalogue import resolve
-from lightning_ood.rows import INPUT, Rows
+from lightning_ood.rows import INPUT, TABLE_COLUMNS, Rows
 from lightning_ood.statistics.sampling import SMALL_BANK
 
 # The influence of evidence of shift, where that of novelty has 1.
 _LEADING, _SUPPORTING, _GROSS_ONLY = 10.0, 0.3, 0.01
-_NARROWEST_NETWORK = 64
 
 
 def default_detectors(rows: Rows, available: Collection[str], input_leads: bool) -> list[Detector]:
@@ -31,7 +30,7 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
         # The others see only directions, or take huge activations for confidence.
         shift.append(FeatureNorm(influence=_GROSS_ONLY, evidence="shift"))
     elif "features" in rows and rows.task.has_logits:
-        is_table = rows.features.shape[1] < _NARROWEST_NETWORK and not rows.views
+        is_table = rows.features.shape[1] <= TABLE_COLUMNS and not rows.views
         shift.append(_nearest_row("shift_features", None, _LEADING if is_table else _GROSS_ONLY))
     for view in rows.views:
         name = f"shift_{view}"
