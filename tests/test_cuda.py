@@ -155,3 +155,15 @@ def test_nccl(devices):
         pytest.skip("needs two GPUs")
     Path("nccl.py").write_text(NCCL.format(devices=devices))
     assert "nccl 1.0" in finished(python("nccl.py"))
+
+
+def test_noise_that_is_made_on_the_gpu_repeats_from_pass_to_pass():
+    def noisy(module, batch):
+        return module(batch[0] + torch.randn_like(batch[0]))
+
+    model, state = Model().cuda(), torch.cuda.get_rng_state()
+    guard = GuardedModel.fit(model, loader(*TRAIN), loader(*TEST), forward=noisy)
+    assert torch.cuda.get_rng_state().equal(state)
+    first = guard.evaluate(loader(FAR)).scores
+    torch.randn(9, device="cuda")
+    torch.testing.assert_close(guard.evaluate(loader(FAR)).scores, first)
