@@ -131,6 +131,21 @@ def assert_scores_match(found, model, x, suite=None, names=CHECKED, tolerance=2e
         torch.testing.assert_close(found[name], expected[name], rtol=tolerance, atol=tolerance)
 
 
+class OnAppleGPU(torch.Tensor):
+    """Says that it is there, and has no float64 until it is moved."""
+
+    @property
+    def device(self):
+        return torch.device("mps")
+
+    def to(self, *target):
+        assert target == (torch.device("cpu"),)
+        return self.as_subclass(torch.Tensor)
+
+    def double(self):
+        raise TypeError("MPS has no float64")
+
+
 def hooks_on(model):
     return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
 

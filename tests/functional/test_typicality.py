@@ -5,6 +5,7 @@ from scipy import stats
 from torch import distributions
 
 from lightning_ood import functional as F
+from tests.support import OnAppleGPU
 
 
 @pytest.mark.parametrize("shape", [(40, 3), (3,), (1, 3), (40, 1), ()])
@@ -41,21 +42,6 @@ def test_typicality_never_broadcasts_a_column_against_a_vector():
         F.typicality_score((mean, variance), torch.randn(9, 2))
     with pytest.raises(ValueError, match="positive"):
         F.typicality_score((mean, variance - 2), x)
-
-
-class OnAppleGPU(torch.Tensor):
-    """Says that it is there, and has no float64 until it is moved."""
-
-    @property
-    def device(self):
-        return torch.device("mps")
-
-    def to(self, *target):
-        assert target == (torch.device("cpu"),)
-        return self.as_subclass(torch.Tensor)
-
-    def double(self):
-        raise TypeError("MPS has no float64")
 
 
 def test_a_distribution_on_an_apple_gpu_is_summed_on_the_cpu():

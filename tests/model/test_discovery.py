@@ -6,8 +6,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_ood import OODCallback
+from lightning_ood.model.trace import LinearCall
 from tests.networks import Wrapper, assert_close, assert_features, body, network, plain, run
-from tests.support import TEST, TRAIN, trainer
+from tests.support import TEST, TRAIN, OnAppleGPU, trainer
 
 
 @pytest.mark.parametrize(
@@ -87,3 +88,9 @@ def test_checkpointed_attention_is_not_taken_for_the_head():
         fc=nn.Linear(8, 3),
     )
     assert_features(run(model)[0], lambda x: encode(model, x))
+
+
+def test_a_regressors_output_on_an_apple_gpu_is_compared_on_the_cpu():
+    result = torch.randn(9, 2)
+    call = LinearCall("fc", 0, result, result.as_subclass(OnAppleGPU))
+    assert call.holds((3 * result[:, 1] + 4).as_subclass(OnAppleGPU), rescaled=True)
