@@ -1,6 +1,7 @@
 """Finding the head and the features."""
 
 import pytest
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
