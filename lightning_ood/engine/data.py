@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_ood.checks import as_tensor
 from lightning_ood.credibility.naming import columns_of
 from lightning_ood.model.batches import first_tensor, is_text
+from lightning_ood.model.weights import dtype_of
 from lightning_ood.private import own_loader
 
 ID, UNKNOWN = "id", "unknown"
@@ -90,8 +91,7 @@ def _as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | Non
         if sorted(found) != sorted(columns):
             raise ValueError(f"{name!r} has the columns {found}, and the reference {columns}.")
         inputs = inputs[:, [found.index(column) for column in columns]]
-    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
-    return inputs.to(next(floats, torch.float32)) if inputs.is_floating_point() else inputs
+    return inputs.to(dtype_of(model) or torch.float32) if inputs.is_floating_point() else inputs
 
 
 def _is_map(data: Any) -> bool:

@@ -64,9 +64,8 @@ class _ReferencePass(BlockConsumer):
         )
         head, views = self.reader.logit_head, rows.views
         if self.options.hints.views is not None and INPUT not in self.options.hints.views:
-            views = {
-                name: each for name, each in views.items() if name != INPUT
-            }  # For the profile.
+            # The input may have been read for the profile alone.
+            views = {name: each for name, each in views.items() if name != INPUT}
         self.reference = add_rows(self.reference, self.recipe, rows.replace(views=views), head)
         if "features" in (profiled := rows.view(self.reader.layout.profiled)):
             classes = None

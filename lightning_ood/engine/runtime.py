@@ -17,7 +17,7 @@ from lightning_ood import distributed
 from lightning_ood.checks import working_device
 from lightning_ood.model.hooks import evaluating, uncompiled
 from lightning_ood.model.observers import fake_quantisers, not_observing
-from lightning_ood.model.weights import weights
+from lightning_ood.model.weights import dtype_of, weights
 from lightning_ood.private import fabric_precision
 
 
@@ -60,9 +60,7 @@ class Runtime:
 
     def transfer(self, batch: Any, index: int = 0) -> Any:
         """The batch as the model takes it. `index` is its loader's place in the evaluation."""
-        device = self.model_device
-        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
-        dtype = next(floats, None)
+        device, dtype = self.model_device, dtype_of(self.model)
 
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, dtype if tensor.is_floating_point() else None)

@@ -60,6 +60,11 @@ def unpacked(output: Any) -> tuple[Tensor | None, Tensor | None]:
     return values, _within(lengths.to(values.device), values.shape[1])
 
 
+def usual_channel_axis(ndim: int) -> int:
+    """Last in a sequence, and first in a feature map."""
+    return -1 if ndim == 3 else 1
+
+
 def mean_over(positions: Tensor, real: Tensor | None = None) -> Tensor:
     """Of `[rows, positions, channels]`, in at least single precision."""
     dtype = torch.promote_types(positions.dtype, torch.float32)

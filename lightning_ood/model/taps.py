@@ -112,7 +112,7 @@ class Taps(Recording):
         if values.ndim <= 2 or callable(self._pool):
             pooled = self._copy(values)
             return pooled.reshape(pooled.shape[0], -1)
-        axis = axis or layout.channel_axis or (-1 if values.ndim == 3 else 1)
+        axis = axis or layout.channel_axis or pooling.usual_channel_axis(values.ndim)
         tokens = values.movedim(axis, -1).flatten(1, -2)
         if real is None and layout.masked is not False:
             real = self._padding.real(tokens)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import ancestors
 from lightning_ood.model.layout import Layout, View
+from lightning_ood.model.pooling import usual_channel_axis
 from lightning_ood.model.trace import Arrival, Step, Trace
 from lightning_ood.private import plain_name
 from lightning_ood.rows import INPUT, TABLE_COLUMNS
@@ -51,23 +52,20 @@ def _output_view(trace: Trace, rows: int, step: Step) -> View | None:
     if not step.shape:
         return None
     axis = 0 if step.packed else _row_axis(rows, step.shape)
-    if axis is None or not step.is_floating or len(step.shape) <= axis + 1 > 1:
+    if axis is None or not step.is_floating or (axis == 1 and len(step.shape) == 2):
         return None
     if len(step.shape) <= 2:
         return View(step.name, "flat", len(step.shape))
     channels = -1 if axis or step.packed else trace.channel_axis(step.name, step.shape)
-    return View(step.name, "pooled", len(step.shape), axis, channels or _usual_channels(step.shape))
-
-
-def _usual_channels(shape: Sequence[int]) -> int:
-    return -1 if len(shape) == 3 else 1
+    return View(
+        step.name, "pooled", len(step.shape), axis, channels or usual_channel_axis(len(step.shape))
+    )
 
 
 def _row_axis(rows: int, shape: Sequence[int]) -> int | None:
     """0, or 1 for sequences that come time first. None if neither has the rows."""
-    return next(
-        (axis for axis in range(2 if 1 < len(shape) <= 3 else 1) if shape[axis] == rows), None
-    )
+    axes = (0, 1) if len(shape) in (2, 3) else (0,)
+    return next((axis for axis in axes if shape[axis] == rows), None)
 
 
 def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
@@ -87,8 +85,8 @@ def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
 
     deepest = usable[-1][0].depth
     stem = outermost(0, max(usable[0][0].depth, deepest / _PARTS))[0][0].depth
-    ends = [0, *(stem + (deepest - stem) * part / _PARTS for part in range(_PARTS + 1))]
-    return [found[-1] for ends in pairwise(ends) if (found := outermost(*ends))]
+    bounds = [0, *(stem + (deepest - stem) * part / _PARTS for part in range(_PARTS + 1))]
+    return [found[-1] for part in pairwise(bounds) if (found := outermost(*part))]
 
 
 def _usable_steps(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
@@ -135,7 +133,7 @@ def _input_view(trace: Trace, rows: int, outputs: int) -> View | None:
         return None
     name, shape = _innermost(trace, first), first.tensor.shape
     layer = trace.first_layer
-    if (axis := _row_axis(rows, shape)) is None or len(shape) <= axis + 1 > 1:
+    if (axis := _row_axis(rows, shape)) is None or (axis == 1 and len(shape) == 2):
         return None
     widths = (getattr(layer, each, None) for each in ("in_features", "in_channels", "input_size"))
     width, values = next(filter(None, widths), None), shape.numel() // rows

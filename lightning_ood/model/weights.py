@@ -28,6 +28,11 @@ def weights(model: nn.Module, *, observed: bool = False) -> Iterator[tuple[str, 
                 yield plain_name(name), tensor
 
 
+def dtype_of(model: nn.Module) -> torch.dtype | None:
+    """That of its first floating-point parameter, if it has one."""
+    return next((each.dtype for each in model.parameters() if each.is_floating_point()), None)
+
+
 def fingerprint(model: nn.Module, *, castable: bool = False) -> Fingerprint:
     """With `castable`, it also stands for the same weights cast to float16 or bfloat16."""
     found = {}
