@@ -69,6 +69,8 @@ class OODCallback(_Callback):
         feature_importance: CREDS weights: an array, `"head"` or `"uniform"`. By default a
             table's columns count equally, and other models' features by their head.
         mc_dropout: Draw this many passes with dropout on, for `mutual_information`.
+        max_reference_rows: The most rows to fit on, or `"all"`. By default a sample that is as
+            large as quality needs, and no larger than what training saw.
         max_stream_rows: The most rows to read from data that has no length.
         suite: A fitted `DetectorSuite`, or the path of one, to evaluate with.
         dirpath: Where the fit is saved; by default beside the checkpoints.
@@ -96,6 +98,7 @@ class OODCallback(_Callback):
         combiner: Combiner | str | None = None,
         feature_importance: str | list[float] | Any = None,
         mc_dropout: int = 0,
+        max_reference_rows: int | str | None = None,
         max_stream_rows: int = 100_000,
         suite: str | os.PathLike | DetectorSuite | None = None,
         dirpath: str | os.PathLike | None = None,
@@ -118,6 +121,7 @@ class OODCallback(_Callback):
             ignore_index=ignore_index,
             alpha=alpha,
             feature_importance=feature_importance,
+            max_reference_rows=max_reference_rows,
             max_stream_rows=max_stream_rows,
         )
         self._state = State(options, ood_data, every_n_epochs, suite, dirpath, name)

@@ -17,8 +17,8 @@ from lightning_ood.callback.runtime import callbacks_of, fast_dev_run
 from lightning_ood.engine import checkpoints, files
 from lightning_ood.engine.data import ID, Source
 from lightning_ood.engine.figures import evaluation_figures, training_figures
-from lightning_ood.engine.fitting import rehearse
 from lightning_ood.engine.loop import CheckedLoop, Loop, ScoredLoop
+from lightning_ood.engine.rehearsal import rehearse
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.engine.setbacks import forgiving

@@ -12,11 +12,13 @@ from lightning_ood import distributed
 from lightning_ood.checks import NotFittedError
 from lightning_ood.detectors.component import Component
 from lightning_ood.engine import files
+from lightning_ood.engine.calibration import calibrate
 from lightning_ood.engine.data import Datasets
-from lightning_ood.engine.fitting import calibrate, fit, make_profile, provenance, reader_by_hand
+from lightning_ood.engine.fitting import fit, make_profile, provenance
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.origin import data_digests, leaves_out_the_same
 from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.scoring import Fitted
 from lightning_ood.model.binding import require_same_weights, saved_layout
 from lightning_ood.model.layout import Layout

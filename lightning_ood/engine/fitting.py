@@ -1,40 +1,34 @@
-"""Fitting and calibrating a suite on the model's present weights."""
+"""Fitting a suite on the model's present weights."""
 
 import time
-import warnings
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import asdict, replace
-from typing import Any
-
-import torch
+from dataclasses import asdict
 
 from lightning_ood import distributed
-from lightning_ood.checks import NotHeldOutError, require
+from lightning_ood.checks import require
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Source
-from lightning_ood.engine.loaders import shared_indices
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.origin import left_out
-from lightning_ood.engine.passes import Engine, naming
-from lightning_ood.engine.results import DatasetResults, RowResults
-from lightning_ood.engine.savable import require_savable
-from lightning_ood.engine.scoring import Fitted, score_source
+from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.scoring import Fitted
+from lightning_ood.engine.sweep import sweep
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import fingerprint
 from lightning_ood.rows import INPUT
 from lightning_ood.statistics.marginals import Marginals
 from lightning_ood.statistics.reference import Reference
 from lightning_ood.suite.combine import DEFAULT_RULE, as_combiner
-from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
+from lightning_ood.suite.fitting import Recipe, add_rows, fit_reference
 from lightning_ood.suite.schema import Provenance
-from lightning_ood.suite.suite import DetectorSuite, fit_of, with_fit
+from lightning_ood.suite.suite import DetectorSuite, with_fit
 from lightning_ood.tasks.embedding import Embedding
 
 
-class _ReferencePass(BlockConsumer):
+class ReferencePass(BlockConsumer):
     """Fills the detectors' statistics, and the moments for the credibility profile."""
 
     hashes = True
@@ -85,8 +79,8 @@ def _viewing(detector: Detector, view: str) -> Detector:
 def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
     """One pass over the reference data, whatever the number of detectors."""
     options, device = engine.options, engine.runtime.device
-    consumer = _ReferencePass(options, reader)
-    engine.run(source, reader, consumer)
+    consumer = ReferencePass(options, reader)
+    sweep(engine, source, reader, consumer)
     with distributed.together():
         consumer.flush()
     marginals = distributed.merged(consumer.marginals, device) or Marginals()
@@ -136,61 +130,3 @@ def make_profile(
         return None
     head = None if reader.layout.profiled else reader.feature_head()
     return CredibilityProfile(marginals, options.feature_importance, head=head)
-
-
-def calibrate(
-    engine: Engine, fitted: Fitted, source: Source | None, reference: Source | None = None
-) -> Fitted:
-    """On the source's rows that are surely ID and held out. With none, the suite stays as it is."""
-    if source is None:
-        return fitted
-    with distributed.together():  # Augmentation hides these from the hashes.
-        trained_on = shared_indices(source.loader, reference and reference.loader)
-    source = replace(source, calibrates=True, without=trained_on)
-    scored, fit = score_source(engine, fitted, source), fit_of(fitted.suite)
-    with distributed.together():
-        try:
-            table = _usable(scored.known, bool(fit.tuned))
-            fit = fit.calibrated(table.scores, table.outputs)
-        except NotHeldOutError as error:  # The scores are still good.
-            warnings.warn(f"{error} Until then, nothing can be flagged.", stacklevel=2)
-    whole = None if any(distributed.gathered(bool(trained_on))) else scored
-    return Fitted(with_fit(fitted.suite, fit), fitted.reader, (source, whole))
-
-
-def _usable(results: DatasetResults, needs_labels: bool) -> RowResults:
-    table = results.table if len(results) else None
-    if table is not None and table.targets is not None:
-        table = table[table.targets.judged if needs_labels else ~table.targets.unknown]
-    if table is None or not len(table):
-        raise NotHeldOutError(
-            "The calibration data has no ID rows that are held out of the reference. Pass some."
-        )
-    if not table.finite.all():
-        raise ValueError("The model gave NaN or infinite values for some calibration rows.")
-    return table
-
-
-def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
-    """For a suite that was fitted on features, and so knows nothing of the model."""
-    example, options = fit_of(suite).example, engine.options
-    hints = replace(options.hints, views=[], profile_width=0)
-    engine = engine._replace(options=replace(options, hints=hints))
-    return engine.probe_source(source, suite.task if "logits" in example else None)
-
-
-def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
-    """Go through a fit on one batch, so that a mistake in the set-up shows now."""
-    reader = engine.probe(batch)
-    consumer, rows = _ReferencePass(engine.options, reader), engine.read(reader, batch)
-    consumer(rows, batch, torch.arange(len(rows)))
-    consumer.flush()
-    labelled = consumer.block_of(rows, batch).rows
-    choose(consumer.recipe, labelled, reader.logit_head is not None)
-    make_profile(engine.options, reader, consumer.marginals)
-    for source in others:
-        if (other := engine.first_batch(source)) is not None:
-            with naming(source):
-                engine.read(reader, other)
-    require_savable(consumer.recipe, labelled, reader.logit_head)
-    return reader

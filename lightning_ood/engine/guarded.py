@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors.catalogue import COMBINED, Detectors
 from lightning_ood.engine import fitting, report
+from lightning_ood.engine.calibration import calibrate
 from lightning_ood.engine.data import ID, Labels, Source, as_loader, first_batched, require_distinct
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted
 from lightning_ood.model.binding import layout_without_data, require_same_weights
@@ -24,7 +26,7 @@ from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import weights
 from lightning_ood.private import allow_in_exports, changes_to, is_compiled
-from lightning_ood.suite.fit import per_row
+from lightning_ood.suite.detect import per_row
 from lightning_ood.suite.suite import DetectorSuite, fit_of
 
 
@@ -124,7 +126,7 @@ class GuardedModel(nn.Module):
             reader = engine.probe_source(reference)
             _require_servable(reader.layout, adapt)
             fitted = fitting.fit(engine, reference, reader)
-            suite, reader, _ = fitting.calibrate(engine, fitted, held_out, reference)
+            suite, reader, _ = calibrate(engine, fitted, held_out, reference)
         suite.provenance = fitting.provenance(engine, reader)
         guard = cls(model, suite, pool=engine.options.hints.pool, adapt=adapt)
         guard._options, guard._columns = engine.options, columns
@@ -164,7 +166,7 @@ class GuardedModel(nn.Module):
                     engine.reader(self._reader.layout) if engine.options.forward else self._reader
                 )
             else:
-                reader = fitting.reader_by_hand(engine, suite, inside)
+                reader = reader_by_hand(engine, suite, inside)
             return report.evaluate(engine, Fitted(suite, reader), [inside], outside)
 
     def forward(self, *args: Any, **kwargs: Any) -> Guarded:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, Dataset
 
@@ -31,12 +31,15 @@ class Options:
     ignore_index: int = -100
     alpha: float | None = None
     feature_importance: Any = None
+    max_reference_rows: int | str | None = None
     max_stream_rows: int = 100_000
 
     def __post_init__(self) -> None:
         if self.alpha is not None:
             require_fraction(self.alpha, "alpha", closed=False)
         require_count(self.max_stream_rows, "max_stream_rows")
+        if self.max_reference_rows not in (None, "all"):
+            require_count(cast(int, self.max_reference_rows), "max_reference_rows")
 
     @classmethod
     def of(cls, detectors: Any = None, combiner: Any = None, **given: Any) -> "Options":

@@ -1,6 +1,5 @@
-"""Running the model over data."""
+"""Running the model on a batch."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,17 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from lightning_ood import distributed
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.runtime import Runtime
-from lightning_ood.engine.shares import interleaved, peek, seed_for, share_of
+from lightning_ood.engine.shares import peek
 from lightning_ood.model.batches import (
     cloned,
     require_row_each,
-    rows_in,
     usual_forward,
     usual_targets,
 )
@@ -30,8 +27,6 @@ from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import Fingerprint, fingerprint
 from lightning_ood.rows import Rows
 from lightning_ood.tasks.targets import as_targets
-
-_CHECK_IN_SECONDS = 2.0
 
 
 @dataclass
@@ -110,32 +105,6 @@ class Engine(NamedTuple):
             raise ValueError("The ranks hold different weights, so no one fit can serve them all.")
         return weights
 
-    def run(
-        self, source: Source, reader: Reader, consume: Callable[[Rows, Any, Tensor], None]
-    ) -> None:
-        """Give `consume` this rank's share of the rows, with their batch and their ids."""
-        share, length = share_of(source, self.options.max_stream_rows)
-        if (device := self.runtime.model_device).type != "cpu":  # For noise made there.
-            torch.get_device_module(device).manual_seed(seed_for(source, distributed.rank()))
-        stored = isinstance(source.loader, list | tuple)  # Its batches outlive this pass.
-        hidden = not self.runtime.shows_progress
-
-        def work() -> Iterator[None]:
-            done = 0
-            with naming(source):
-                title = f"OOD: {source.name}"
-                for batch, ids in tqdm(share, title, length, leave=False, disable=hidden):
-                    expected = rows_in(batch)
-                    batch = self.runtime.transfer(cloned(batch) if stored else batch, source.index)
-                    rows = self.read(reader, batch)
-                    if len(rows) != expected:
-                        ids = interleaved(done, len(rows))
-                    done += len(rows)
-                    consume(rows, batch, ids)
-                    yield
-
-        _in_step(work())
-
 
 @contextmanager
 def naming(source: Source) -> Iterator[None]:
@@ -155,14 +124,3 @@ def _without(targets: Tensor, labels: set[float | None]) -> Tensor:
     for label in labels - {None}:
         rows = rows[rows.double().ne(label).unsqueeze(-1).flatten(1).any(1)]
     return rows
-
-
-def _in_step(work: Iterator[None]) -> None:
-    """Do the work, and meet the other ranks every few seconds so that any error ends them all."""
-    finished = False
-    while True:
-        deadline = time.monotonic() + _CHECK_IN_SECONDS
-        with distributed.together():
-            finished = finished or not any(time.monotonic() > deadline for _ in work)
-        if all(distributed.gathered(finished)):
-            return

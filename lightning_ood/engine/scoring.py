@@ -13,11 +13,12 @@ from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Labels, Source
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.results import DatasetResults, Pictures, RowResults, Scored, same_rows
+from lightning_ood.engine.sweep import sweep
 from lightning_ood.functional.binned import ScoreHistogram
 from lightning_ood.model.batches import first_tensor
 from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows
-from lightning_ood.suite.fit import Scores, per_row
+from lightning_ood.suite.detect import Scores, per_row
 from lightning_ood.suite.suite import DetectorSuite, fit_of
 from lightning_ood.tasks.targets import Targets
 
@@ -153,7 +154,7 @@ def score_source(engine: Engine, fitted: Fitted, source: Source) -> Scored:
     if same and scored and not fit_of(fitted.suite).tuned:
         return scored
     consumer = ScoringPass(engine, fitted, source)
-    engine.run(source, fitted.reader, consumer)
+    sweep(engine, source, fitted.reader, consumer)
     return consumer.finish()
 
 

@@ -1,6 +1,6 @@
 """Fitted detectors, scoring rows together and judging them against the calibration rows."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,14 +12,13 @@ from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.detectors.logits import Tempered
 from lightning_ood.functional.calibration import drift_among, fit_temperature, p_value_among
 from lightning_ood.functional.dependence import serial_dependence
-from lightning_ood.functional.numerics import exact, sort, tiles
+from lightning_ood.functional.numerics import exact, sort
 from lightning_ood.functional.ties import find_ties, snapped
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import moved
 from lightning_ood.statistics.seen import Seen, held_out
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
-
-Scores = dict[str, Tensor]
+from lightning_ood.suite.detect import Scores, detect, per_row
 
 
 class Traits(NamedTuple):
@@ -213,45 +212,3 @@ class Fit(NamedTuple):
                 f"{1 / (count + 1):.3g}. Calibrate on {1 / alpha:.0f} rows, or raise `alpha`."
             )
         return alpha
-
-
-def detect(
-    detectors: Collection[Detector], rows: Rows, head: Head | None, like: Rows, checked: bool
-) -> Scores:
-    """Each detector's scores, made a tile at a time on the device and in the precision `like`."""
-
-    def tiled(detectors: list[Detector], rows: Rows) -> Scores:
-        width = sum(column.shape[1:].numel() for column in like.columns.values())
-        parts = [
-            _detect(detectors, rows[tile].to(like.device, like.dtype), head, checked)
-            for tile in (tiles(rows.first_column.shape[0], width, 2**21) if detectors else ())
-        ]
-        return {d.name: torch.cat([part[d.name] for part in parts]) for d in detectors}
-
-    if not rows.task.dense:
-        return tiled(list(detectors), rows.outputs())
-    maps = tiled([each for each in detectors if each.view is None], rows.pixels())
-    shape = rows.logits.shape[0], *rows.logits.shape[2:]
-    scores = tiled([each for each in detectors if each.view is not None], rows.outputs())
-    return {name: each.view(shape) for name, each in maps.items()} | scores
-
-
-def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: bool) -> Scores:
-    finite = checked or rows.finite
-    if any(set(detector.needs) - {"features", "labels"} for detector in detectors):
-        rows = rows.with_logits(head)
-    table = [detector.score(rows.view(detector.view)).float() for detector in detectors]
-    for detector, scores in zip(detectors, table, strict=True):
-        if scores.shape != rows.first_column.shape[:1]:
-            raise ValueError(
-                f"{detector.name!r} must give one score a row, but gave shape "
-                f"{list(scores.shape)} for {len(rows)} rows."
-            )
-    stacked = torch.stack(table)
-    stacked = stacked.where(~stacked.isnan() & finite, torch.inf)
-    return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
-
-
-def per_row(scores: Mapping[str, Tensor]) -> Scores:
-    """Scores as they are, and maps of scores as their mean."""
-    return {name: s.flatten(1).mean(1) if s.ndim > 1 else s for name, s in scores.items()}

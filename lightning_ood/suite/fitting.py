@@ -15,7 +15,8 @@ from lightning_ood.statistics import Statistic
 from lightning_ood.statistics.reference import Place, Reference
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.defaults import default_detectors
-from lightning_ood.suite.fit import Fit, detect, per_row
+from lightning_ood.suite.detect import detect, per_row
+from lightning_ood.suite.fit import Fit
 
 
 class Recipe(NamedTuple):

@@ -20,7 +20,8 @@ from lightning_ood.statistics.reference import Reference
 from lightning_ood.statistics.sampling import row_hashes
 from lightning_ood.suite import schema, storage
 from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
-from lightning_ood.suite.fit import Fit, per_row
+from lightning_ood.suite.detect import per_row
+from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.inputs import as_rows, in_order, names_in, pieces
 from lightning_ood.tasks import task_named

@@ -1,0 +1,39 @@
+"""What one batch shows before any fit: how to read the model, and mistakes in the set-up."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_ood.engine.data import Source
+from lightning_ood.engine.fitting import ReferencePass, make_profile
+from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.engine.savable import require_savable
+from lightning_ood.model.reader import Reader
+from lightning_ood.suite.fitting import choose
+from lightning_ood.suite.suite import DetectorSuite, fit_of
+
+
+def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
+    """For a suite that was fitted on features, and so knows nothing of the model."""
+    example, options = fit_of(suite).example, engine.options
+    hints = replace(options.hints, views=[], profile_width=0)
+    engine = engine._replace(options=replace(options, hints=hints))
+    return engine.probe_source(source, suite.task if "logits" in example else None)
+
+
+def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
+    """Go through a fit on one batch, so that a mistake in the set-up shows now."""
+    reader = engine.probe(batch)
+    consumer, rows = ReferencePass(engine.options, reader), engine.read(reader, batch)
+    consumer(rows, batch, torch.arange(len(rows)))
+    consumer.flush()
+    labelled = consumer.block_of(rows, batch).rows
+    choose(consumer.recipe, labelled, reader.logit_head is not None)
+    make_profile(engine.options, reader, consumer.marginals)
+    for source in others:
+        if (other := engine.first_batch(source)) is not None:
+            with naming(source):
+                engine.read(reader, other)
+    require_savable(consumer.recipe, labelled, reader.logit_head)
+    return reader

@@ -1,0 +1,54 @@
+"""Running detectors over rows, and over the positions of a dense task's rows."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_ood.detectors import Detector
+from lightning_ood.functional.numerics import tiles
+from lightning_ood.rows import Head, Rows
+
+Scores = dict[str, Tensor]
+
+
+def detect(
+    detectors: Collection[Detector], rows: Rows, head: Head | None, like: Rows, checked: bool
+) -> Scores:
+    """Each detector's scores, made a tile at a time on the device and in the precision `like`."""
+
+    def tiled(detectors: list[Detector], rows: Rows) -> Scores:
+        width = sum(column.shape[1:].numel() for column in like.columns.values())
+        parts = [
+            _detect(detectors, rows[tile].to(like.device, like.dtype), head, checked)
+            for tile in (tiles(rows.first_column.shape[0], width, 2**21) if detectors else ())
+        ]
+        return {d.name: torch.cat([part[d.name] for part in parts]) for d in detectors}
+
+    if not rows.task.dense:
+        return tiled(list(detectors), rows.outputs())
+    maps = tiled([each for each in detectors if each.view is None], rows.pixels())
+    shape = rows.logits.shape[0], *rows.logits.shape[2:]
+    scores = tiled([each for each in detectors if each.view is not None], rows.outputs())
+    return {name: each.view(shape) for name, each in maps.items()} | scores
+
+
+def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: bool) -> Scores:
+    finite = checked or rows.finite
+    if any(set(detector.needs) - {"features", "labels"} for detector in detectors):
+        rows = rows.with_logits(head)
+    table = [detector.score(rows.view(detector.view)).float() for detector in detectors]
+    for detector, scores in zip(detectors, table, strict=True):
+        if scores.shape != rows.first_column.shape[:1]:
+            raise ValueError(
+                f"{detector.name!r} must give one score a row, but gave shape "
+                f"{list(scores.shape)} for {len(rows)} rows."
+            )
+    stacked = torch.stack(table)
+    stacked = stacked.where(~stacked.isnan() & finite, torch.inf)
+    return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
+
+
+def per_row(scores: Mapping[str, Tensor]) -> Scores:
+    """Scores as they are, and maps of scores as their mean."""
+    return {name: s.flatten(1).mean(1) if s.ndim > 1 else s for name, s in scores.items()}
