@@ -73,6 +73,17 @@ class Ranking:
         one, zero = fpr.new_ones(1), fpr.new_zeros(1)
         return torch.cat([one, fpr, zero]).flip(0), torch.cat([one, tpr, zero]).flip(0)
 
+    def placements(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """For positives, then negatives: the AUROCs of single rows, and how many rows have each."""
+        beaten = (self.below + self.tied.double() / 2) / self.negatives
+        # Negatives lie under a positive's score, on it, or above them all.
+        passed = self.below + self.tied
+        under = self.below - torch.cat([passed.new_zeros(1), passed[:-1]])
+        rows = torch.cat([under, self.tied, self.negatives - passed[-1:]])
+        on = self.caught - self.counts.double() / 2
+        beaten_by = torch.cat([self.caught, on, on.new_zeros(1)]) / self.positives
+        return (beaten, self.counts), (beaten_by, rows)
+
     def _share_of_pairs(self, negatives: Tensor) -> Tensor:
         if self._lacks_a_class():
             return self._nan()
@@ -138,7 +149,8 @@ def labelled_scores(scores: Array, is_ood: Array) -> tuple[Tensor, Tensor]:
     return scores.reshape(-1), mask
 
 
-def _sorted(scores: Array, is_ood: Array) -> SortedScores:
+def sorted_scores(scores: Array, is_ood: Array) -> SortedScores:
+    """What a user passed, checked and sorted."""
     scores, is_ood = labelled_scores(scores, is_ood)
     if not len(scores):
         raise ValueError("`scores` is empty. Pass the scores of some ID and some OOD rows.")
@@ -154,12 +166,12 @@ def auroc(scores: Array, is_ood: Array) -> Tensor:
         >>> auroc([98, 99, 100, 101], [0, 0, 1, 1]).item()
         1.0
     """
-    return _sorted(scores, is_ood).ranking().auroc()
+    return sorted_scores(scores, is_ood).ranking().auroc()
 
 
 def average_precision(scores: Array, is_ood: Array, positive: Positive = "ood") -> Tensor:
     """The mean, over the rows of the `positive` class, of the precision at that row's score."""
-    return _sorted(scores, is_ood).ranking(positive).average_precision()
+    return sorted_scores(scores, is_ood).ranking(positive).average_precision()
 
 
 def fpr_at_tpr(
@@ -170,12 +182,12 @@ def fpr_at_tpr(
     `positive="id"` gives the older convention: the share of OOD rows accepted when `tpr` of the
     ID rows are.
     """
-    return _sorted(scores, is_ood).ranking(positive).fpr_at_tpr(tpr)
+    return sorted_scores(scores, is_ood).ranking(positive).fpr_at_tpr(tpr)
 
 
 def ranking_metrics(scores: Array, is_ood: Array) -> dict[str, Tensor]:
     """`auroc`, `average_precision` and `fpr95` together, from one sort."""
-    ranking = _sorted(scores, is_ood).ranking()
+    ranking = sorted_scores(scores, is_ood).ranking()
     return {
         "auroc": ranking.auroc(),
         "average_precision": ranking.average_precision(),
