@@ -94,6 +94,36 @@ class Layout:
         """The modules around the features, one of which receives any attention mask."""
         return ancestors(self.layer or next(iter(self.calls), self.source or ""))
 
+    def within(self, prefix: str) -> Self:
+        """The same layout for the inner module of this name. The views keep their keys.
+
+        Raises a ValueError if something is read outside that module.
+        """
+
+        def is_inside(name: str) -> bool:
+            return prefix in ancestors(name)
+
+        def inner(name: str) -> str:
+            if not is_inside(name):
+                raise ValueError(f"The suite reads {name or 'the model'!r}, outside {prefix!r}.")
+            return name.removeprefix(prefix).removeprefix(".")
+
+        def moved(view: View) -> View:
+            return replace(view, module=inner(view.module))
+
+        source = self.source if self.output or is_inside(self.source or "") else None
+        return replace(
+            self,
+            heads=[(inner(name), call) for name, call in self.heads],
+            calls={inner(name): count for name, count in self.calls.items()},
+            layer=None if self.layer is None else inner(self.layer),
+            source=None if source is None else inner(source),
+            entries=[inner(name) for name in self.entries if is_inside(name)],
+            views={key: moved(view) for key, view in self.views.items()},
+            padding=self.padding and moved(self.padding),
+            called=inner(self.called) if is_inside(self.called) else "",
+        )
+
     def set_heads(self, calls: Sequence["LinearCall"], counts: Mapping[str, int]) -> None:
         self.heads = [(call.name, call.call) for call in calls]
         self.calls = {call.name: counts[call.name] for call in calls}
