@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 INPUT = "input"
 """The name of the view of what the model gets."""
 
+PERPLEXITY = "perplexity"
+"""The name of the view whose one column is a language model's perplexity."""
+
 TABLE_COLUMNS = 100
 """Flat rows up to this width are taken for measurements, and wider ones for an embedding."""
 

@@ -67,6 +67,9 @@ class Training(Stage):
                 with holding(self.engine.runtime.model, nudged(self.engine.runtime.model)):
                     self.state.cache.task = rehearse(self.engine, batch, others).task.name
 
+    def end_step(self, before_backward: bool) -> None:
+        """Once a training step has run the model."""
+
     def note_data(self) -> None:
         trainer = self.trainer
         self.state.trained_on[trainer] = trainer.train_dataloader, trainer.val_dataloaders

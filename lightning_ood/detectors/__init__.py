@@ -19,6 +19,7 @@ from lightning_ood.detectors.logits import (
     KLMatching,
     MaxLogit,
     MutualInformation,
+    Perplexity,
 )
 from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
 from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
@@ -51,6 +52,7 @@ __all__ = [
     "MaxLogit",
     "MutualInformation",
     "NNGuide",
+    "Perplexity",
     "ReAct",
     "RelativeMahalanobis",
     "RelativeMahalanobisPlusPlus",

@@ -24,6 +24,7 @@ from lightning_ood.detectors.logits import (
     KLMatching,
     MaxLogit,
     MutualInformation,
+    Perplexity,
 )
 from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
 from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
@@ -38,6 +39,8 @@ _KINDS: tuple[type[Detector], ...] = (
     *(FeatureNorm, FDBD, NCI, SHE, GradNorm, ReAct, VRA, DICE, ASH, SCALE, LTS),
 )
 CATALOGUE = {kind.default_name(): kind for kind in _KINDS}
+BUILT_IN = CATALOGUE | {Perplexity.default_name(): Perplexity}
+"""With those that only one kind of model can serve."""
 
 _REMEDIES = {
     "features": "pass features, or name the callback's `layer=`",
@@ -64,8 +67,8 @@ def resolve(detectors: Detectors) -> list[Detector]:
                 "With Hydra, list each under its `_target_`, and let `instantiate` recurse."
             )
         if not isinstance(given, Detector):
-            require_choice(given, "detectors", CATALOGUE)
-        detector = deepcopy(given) if isinstance(given, Detector) else CATALOGUE[given]()
+            require_choice(given, "detectors", BUILT_IN)
+        detector = deepcopy(given) if isinstance(given, Detector) else BUILT_IN[given]()
         vars(detector).pop("locked", None)
         if detector.evidence is not None:
             require_choice(detector.evidence, "evidence", (NOVELTY, SHIFT))

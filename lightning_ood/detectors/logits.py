@@ -1,6 +1,7 @@
 """Detectors that read only the model's output."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from lightning_ood.functional.entropy import (
     gaussian_entropy,
 )
 from lightning_ood.functional.numerics import inner, largest
-from lightning_ood.rows import Rows
+from lightning_ood.rows import PERPLEXITY, Rows
 from lightning_ood.statistics import Moments, Statistic
 
 
@@ -124,3 +125,14 @@ class MutualInformation(Detector):
 
     def score(self, rows: Rows) -> Tensor:
         return rows.task.disagreement(rows.members.transpose(0, 1))
+
+
+@dataclass(eq=False, kw_only=True)
+class Perplexity(Detector):
+    """A causal language model's perplexity on each prompt, which is read as a view of its own."""
+
+    view: str | None = PERPLEXITY
+    evidence: Literal["novelty", "shift"] | None = "novelty"
+
+    def score(self, rows: Rows) -> Tensor:
+        return rows.features[:, 0]

@@ -20,8 +20,13 @@ from lightning_ood.engine.watch import Watcher
 class Loop:
     """One that is left alone."""
 
+    is_scoring = False
+
     def start_batch(self, batch: Any, index: int) -> None:
         pass
+
+    def batch_scores(self) -> dict[str, Tensor]:
+        raise NotImplementedError
 
     def end_batch(self) -> None:
         pass
@@ -77,6 +82,8 @@ class ScoredLoop(Loop):
     Args:
         combined: The loop's batches join several loaders, so they cannot be followed.
     """
+
+    is_scoring = True
 
     def __init__(
         self,
