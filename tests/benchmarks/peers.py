@@ -1,10 +1,19 @@
-"""Each detector that pytorch-ood also has, with matching settings."""
+"""Each detector and loss that pytorch-ood also has, with matching settings.
+
+`python -m tests.benchmarks.peers` compares the losses.
+"""
+
+from functools import partial
+from itertools import product
 
 import torch
 from pytorch_ood import detector as peer
+from pytorch_ood import loss
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 from lightning_ood import detectors as ours
+from lightning_ood import training
 
 
 def pairs(weight, bias):
@@ -68,3 +77,44 @@ def pairs(weight, bias):
         (ours.LTS(), features(lambda: peer.LTS(None, head), fits=False)),
     ]
     return {detector.default_name(): (detector, fit) for detector, fit in both}
+
+
+def loss_pairs():
+    """name -> (ours, the peer's), each of `(logits, labels)` with outliers labelled -1."""
+
+    def exposure(logits, y):
+        # The peer averages over the whole batch, so it weights each part by its share of the rows.
+        known, share = y >= 0, (y < 0).double().mean()
+        outliers = training.outlier_exposure_loss(logits[~known])
+        return (1 - share) * cross_entropy(logits[known], y[known]) + share * 0.5 * outliers
+
+    def margin(logits, y):
+        hinges = training.energy_margin_loss(logits[y >= 0], logits[y < 0])
+        return cross_entropy(logits, y, ignore_index=-1) + 0.1 * hinges
+
+    return {
+        "logit_norm": (partial(training.logit_norm_loss, ignore_index=-1), loss.LogitNorm(0.04)),
+        "outlier_exposure": (exposure, loss.OutlierExposureLoss(0.5)),
+        "energy_margin": (margin, loss.EnergyRegularizedLoss(0.1)),
+    }
+
+
+def compare_losses():
+    """Print the largest relative gaps in value and gradient, and fail on any beyond rounding."""
+    torch.manual_seed(0)
+    for name, both in loss_pairs().items():
+        gaps = []
+        for classes, scale, outliers in product([2, 10, 1000], [0.1, 1, 30], [1, 32, 63]):
+            logits = (scale * torch.randn(64, classes)).requires_grad_()
+            y = torch.randint(classes, [64]).masked_fill(torch.arange(64) < outliers, -1)
+            values = [each(logits, y) for each in both]
+            gradients = [torch.autograd.grad(value, logits)[0] for value in values]
+            with torch.no_grad():
+                gaps.append([(a - b).norm() / (1e-3 + b.norm()) for a, b in (values, gradients)])
+        value, gradient = torch.tensor(gaps).amax(0)
+        print(f"{name}: values within {value:.0e}, gradients within {gradient:.0e}")
+        assert max(value, gradient) < 1e-4
+
+
+if __name__ == "__main__":
+    compare_losses()
