@@ -1,6 +1,10 @@
-"""The exchanges between ranks. Every rank must make the same calls in the same order."""
+"""The exchanges between ranks. Every rank must make the same calls in the same order.
 
-from collections.abc import Iterator
+Only `gathered` costs a rank more as ranks are added, so it is for small values.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -15,6 +19,7 @@ S = TypeVar("S", bound=Statistic)
 
 
 _alone = ContextVar("alone", default=False)
+_group: ContextVar[Any] = ContextVar("group", default=None)
 
 
 @contextmanager
@@ -27,21 +32,49 @@ def alone(holds: bool = True) -> Iterator[None]:
         _alone.reset(token)
 
 
-def world_size(group: Any = None) -> int:
+@contextmanager
+def among(group: Any) -> Iterator[None]:
+    """Act as if the ranks of this process group were all, numbered from 0. None changes nothing."""
+    token = _group.set(_group.get() if group is None else group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+
+
+def world_size() -> int:
     distributed = dist.is_available() and dist.is_initialized() and not _alone.get()
-    return dist.get_world_size(group) if distributed else 1
+    return dist.get_world_size(_group.get()) if distributed else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
+    return dist.get_rank(_group.get()) if world_size() > 1 else 0
 
 
-def gathered(value: T, device: torch.device | str = "cpu", group: Any = None) -> list[T]:
+def least(number: int) -> int:
+    """The smallest of all ranks' numbers."""
+    if world_size() == 1:
+        return number
+    # The device is chosen as torch does for objects. NCCL takes only the current GPU's tensors.
+    devices = [each.split(":")[0] for each in dist.get_backend_config(_group.get()).split(",")]
+    with torch.inference_mode(False):  # gloo's own threads write the result.
+        box = torch.tensor([number], device="cpu" if "cpu" in devices else devices[0])
+        dist.all_reduce(box, dist.ReduceOp.MIN, _group.get())
+    return int(box)
+
+
+def on_all(holds: bool) -> bool:
+    return bool(least(int(holds)))
+
+
+def gathered(value: T, device: torch.device | str = "cpu") -> list[T]:
     """Every rank's `value`, in rank order, on `device`. Any type or shape will do, None too."""
-    if world_size(group) == 1:
+    if world_size() == 1:
         return [moved(value, device)]
-    values: list[Any] = [None] * world_size(group)
-    dist.all_gather_object(values, moved(value, "cpu"), group)
+    values: list[Any] = [None] * world_size()
+    own = moved(value, "cpu")
+    with torch.inference_mode(False):
+        dist.all_gather_object(values, own, _group.get())
     return moved(values, device)
 
 
@@ -49,27 +82,70 @@ def from_rank(value: T, source: int = 0) -> T:
     """The `value` of rank `source`, which should hold no tensor on a GPU."""
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, source)
+        with torch.inference_mode(False):
+            dist.broadcast_object_list(box, group=_group.get(), group_src=source)
+    return box[0]
+
+
+def reduced(value: T, join: Callable[[Any, Any], Any], device: torch.device | str = "cpu") -> T:
+    """All ranks' values joined on `device`, in no set order, with the same bits on every rank.
+
+    A rank with nothing to add passes None. An error in `join` is raised on all.
+
+    Each rank joins its own value with those of two others, and passes the result up a tree. The
+    total comes down a second tree, which branches at the first one's leaves. So a rank sends and
+    receives four values in all, however many ranks there are.
+    """
+    if (ranks := world_size()) == 1:
+        return value
+    on_all(True)  # NCCL needs every rank in a group's first exchange.
+    parent, children = neighbours([*range(ranks)], rank())
+    parts, message = [_receive(child) for child in children], pickle.dumps(None)
+    with together():
+        try:
+            value = moved(value, device)
+            while parts:
+                if (part := moved(pickle.loads(parts.pop(0)), device)) is not None:
+                    value = part if value is None else join(value, part)
+            message = pickle.dumps(moved(value, "cpu"))
+        finally:  # The parent waits for a message even after an error.
+            if parent is not None:
+                _send(message, parent)
+    value = part = None  # type: ignore[assignment]
+    parent, children = neighbours([0, *range(ranks - 1, 0, -1)], rank())
+    if parent is not None:
+        message = _receive(parent)
+    for child in children:
+        _send(message, child)
+    with together():
+        return moved(pickle.loads(message), device)
+
+
+def neighbours(order: list[int], own: int) -> tuple[int | None, list[int]]:
+    """A rank's parent and children in the binary tree that holds `order` level by level."""
+    place = order.index(own)
+    return order[(place - 1) // 2] if place else None, order[2 * place + 1 : 2 * place + 3]
+
+
+def _send(message: bytes, target: int) -> None:
+    # Unless it is batched, NCCL may build a communicator for each pair of ranks.
+    dist.send_object_list([message], group=_group.get(), group_dst=target, use_batch=True)
+
+
+def _receive(source: int) -> bytes:
+    box = [b""]
+    dist.recv_object_list(box, group=_group.get(), group_src=source, use_batch=True)
     return box[0]
 
 
 def merged(statistic: S | None, device: torch.device) -> S | None:
-    """All ranks' statistics as one, the same on every rank. A rank without rows passes None.
+    """All ranks' statistics as one. A rank without rows passes None. The given one is used up."""
 
-    The ranks send in turn, so that none holds more than three statistics at once.
-    """
-    if world_size() == 1:
-        return statistic
-    total = None
-    own = moved(statistic, "cpu")
-    for source in range(world_size()):
-        part = moved(from_rank(own if source == rank() else None, source), device)
-        with together():
-            if total is None:
-                total = part
-            elif part is not None:
-                total.merge(part)
-    return total
+    def merge(total: S, part: S) -> S:
+        total.merge(part)
+        return total
+
+    return reduced(statistic, merge, device)
 
 
 @contextmanager
@@ -80,13 +156,11 @@ def together() -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    failures = gathered(_portable(failure))
-    if failure is not None:
-        raise failure
-    for source, theirs in enumerate(failures):
-        if theirs is not None:
-            theirs.add_note(f"This was raised on rank {source}.")
-            raise theirs
+    if (source := least(world_size() if failure is None else rank())) < world_size():
+        theirs = from_rank(_portable(failure), source)
+        assert theirs is not None
+        theirs.add_note(f"This was raised on rank {source}.")
+        raise theirs if failure is None else failure
 
 
 def _portable(error: Exception | None) -> Exception | None:

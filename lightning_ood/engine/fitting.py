@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import asdict
+from operator import add
 
 from lightning_ood import distributed
 from lightning_ood.checks import require
@@ -84,7 +85,7 @@ def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
     with distributed.together():
         consumer.flush()
     marginals = distributed.merged(consumer.marginals, device) or Marginals()
-    right = sum(distributed.gathered(consumer.right))
+    right = distributed.reduced(consumer.right, add)
     if not (options.hints.task or options.hints.head) and _are_no_logits(reader, marginals, right):
         if options.detectors is None:
             return fit(engine, source, engine.probe_source(source, Embedding.name))

@@ -1,9 +1,10 @@
 """Looking inside a DataLoader, and rebuilding it over rows of our choice."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Set, Sized
+from collections.abc import Iterable, Iterator, Set, Sized
 from copy import copy, deepcopy
 from functools import reduce
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,10 @@ from torch.utils.data import (
 from lightning_ood.private import own_batch_sampler, own_sampler
 
 _WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
+_CHUNK = 2**16
+
+Indices = range | np.ndarray | list[Any]
+"""Integers are a range or an array, as a list of them takes five times the memory."""
 
 
 def is_plain(loader: Any) -> bool:
@@ -75,7 +80,7 @@ class Selection(NamedTuple):
     """Rows of an indexed loader."""
 
     loader: DataLoader
-    units: list[Any]
+    units: Indices
     """Indices or, where the user's own batch sampler groups them, whole batches of them."""
     size: int
     """How many units make a batch."""
@@ -85,19 +90,30 @@ class Selection(NamedTuple):
         """Every row that the loader can yield, found without advancing its sampler."""
         batches, sampler = samplers_of(loader)
         if batches is not None and type(batches) is not BatchSampler:
-            return cls(loader, [_plain(batch) for batch in _drawn(batches, loader)], 1)
+            return cls(loader, [[*_plain(batch)] for batch in _drawn(batches, loader)], 1)
         sampler = own_sampler(sampler)
+        indices: Indices
         if type(sampler) in _WHOLE_DATASET:
-            indices = list(range(len(getattr(sampler, "data_source", loader.dataset))))  # type: ignore[arg-type]
+            indices = range(len(getattr(sampler, "data_source", loader.dataset)))  # type: ignore[arg-type]
         elif isinstance(sampler, WeightedRandomSampler):
-            indices = sampler.weights.nonzero()[:, 0].tolist()
+            weights = sampler.weights.cpu()
+            indices = range(len(weights)) if weights.all() else weights.nonzero()[:, 0].numpy()
         else:
-            indices = [_plain(index) for index in _drawn(sampler, loader)]
+            indices = _compact(map(_plain, _drawn(sampler, loader)))
         return cls(loader, indices, getattr(batches, "batch_size", 1))
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether its units are whole batches."""
+        return bool(len(self.units)) and isinstance(self.units[0], list)
 
     def distinct(self, without: Set[int] = frozenset()) -> "Selection":
         """Each index once: sorted or, among whole batches, where it first came."""
-        if not self.units or not isinstance(self.units[0], list):
+        if isinstance(self.units, range) and not without:
+            return self
+        if not isinstance(self.units, list):
+            return self._replace(units=np.setdiff1d(self.units, _as_array([*without])))
+        if not self.is_grouped:
             return self._replace(units=sorted(set(self.units) - without))
         seen: set[Any] = set(without)
         batches = []
@@ -106,41 +122,101 @@ class Selection(NamedTuple):
             seen.update(batch)
         return self._replace(units=[batch for batch in batches if batch])
 
-    def indices(self) -> list[Any]:
-        return [
-            index for unit in self.units for index in (unit if isinstance(unit, list) else [unit])
-        ]
+    def union(self, ours: Indices, theirs: Indices) -> Indices:
+        """Of the distinct units that this loader has on two ranks."""
+        if isinstance(ours, list) or isinstance(theirs, list):
+            return self._replace(units=[*ours, *theirs]).distinct().units
+        if isinstance(ours, range) and isinstance(theirs, range):
+            return max(ours, theirs, key=len)
+        return np.union1d(_as_array(ours), _as_array(theirs))
+
+    def indices(self) -> Indices:
+        units: Any = self.units
+        return _compact(chain.from_iterable(units)) if self.is_grouped else units
+
+    def only(self, indices: Indices) -> "Selection":
+        """With just these of its indices, which are sorted. Whole batches keep their grouping."""
+        if not self.is_grouped:
+            return self._replace(units=indices)
+        wanted, units = set(_plain(indices)), _plain(self.units)
+        batches = ([index for index in batch if index in wanted] for batch in units)
+        return self._replace(units=[*filter(None, batches)])
 
     def batches(self, workers: bool = True) -> Iterator[tuple[Any, Any]]:
         """Each batch with its indices."""
-        units, size = self.units, self.size
         if self.loader.batch_sampler is None:
-            sampling: dict[str, Any] = {"sampler": units, "batch_size": None}
+            sampling: dict[str, Any] = {"sampler": _Draws(self), "batch_size": None}
         else:
-            if units and not isinstance(units[0], list):
-                units = [units[start : start + size] for start in range(0, len(units), size)]
-            sampling = {"batch_sampler": units}
-        return zip(_rebuilt(self.loader, workers, **sampling), units, strict=True)
+            sampling = {"batch_sampler": _Draws(self)}
+        return zip(_rebuilt(self.loader, workers, **sampling), _Draws(self), strict=True)
+
+
+class _Draws:
+    """What a sampler yields for a selection, in Python's own types and made only when needed."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, units, size = self.selection
+        if loader.batch_sampler is None or self.selection.is_grouped:
+            return map(_plain, units)
+        return (list(_plain(chunk)) for chunk in chunks(units, size))
+
+
+def chunks(indices: Indices, size: int = _CHUNK) -> Iterator[Indices]:
+    return (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def taken(indices: Indices, places: Indices) -> Indices:
+    """`indices[places]`."""
+    if isinstance(indices, list):
+        return [indices[place] for place in places]
+    if isinstance(indices, range):
+        return indices.start + indices.step * _as_array(places)
+    return indices[_as_array(places)]
+
+
+def _as_array(indices: Any) -> np.ndarray:
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step)
+    return np.asarray(indices, np.int64)
+
+
+def _compact(indices: Iterator[Any]) -> Indices:
+    first = [*islice(indices, 1)]
+    if first and not isinstance(first[0], int):
+        return [*first, *indices]
+    return np.fromiter(chain(first, indices), np.int64)
 
 
 def shared_indices(loader: Any, other: Any) -> frozenset[int]:
     """Those of the first loader's rows that the other draws from the same underlying dataset."""
     if not (is_indexed(loader) and is_indexed(other)):
         return frozenset()
-    (ours, own_places), (theirs, their_places) = _underlying(loader), _underlying(other)
+    (ours, own_layers), (theirs, their_layers) = _underlying(loader), _underlying(other)
     if ours is not theirs:
         return frozenset()
-    drawn = {their_places(index) for index in Selection.of(other).indices()}
-    return frozenset(i for i in Selection.of(loader).indices() if own_places(i) in drawn)
+    own = Selection.of(loader).indices()
+    places = _plain(reduce(_through, own_layers, own))
+    unseen = set(places)
+    for chunk in chunks(Selection.of(other).indices()):
+        unseen.difference_update(_plain(reduce(_through, their_layers, chunk)))
+    return frozenset(i for i, place in zip(_plain(own), places, strict=True) if place not in unseen)
 
 
-def _underlying(loader: DataLoader) -> tuple[Any, Callable[[Any], Any]]:
-    """The dataset under any `Subset`s, and the map from the loader's indices to its own."""
+def _underlying(loader: DataLoader) -> tuple[Any, list[Any]]:
+    """The dataset under any `Subset`s, and the indices of each, from the outermost."""
     dataset, layers = loader.dataset, []
     while isinstance(dataset, Subset):
-        layers.append(_plain(dataset.indices))
+        indices = dataset.indices
+        layers.append(indices if isinstance(indices, range | list) else np.asarray(indices))
         dataset = dataset.dataset
-    return dataset, lambda index: reduce(lambda place, indices: indices[place], layers, index)
+    return dataset, layers
+
+
+def _through(places: Indices, layer: Indices) -> Indices:
+    return taken(layer, places)
 
 
 def restarted(loader: Any) -> Iterable[Any]:

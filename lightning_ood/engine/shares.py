@@ -8,10 +8,10 @@ import sys
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import compress, islice
+from collections.abc import Callable, Iterator
+from itertools import compress, cycle, islice
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,16 @@ from lightning_ood.model.batches import rows_in, tensors_in, texts_in
 _SPREAD_ROWS = 16
 
 
+class Share(NamedTuple):
+    """This rank's part of a pass."""
+
+    batches: Iterator[tuple[Any, Tensor]]
+    """Each with an id for each of its rows."""
+    length: int | None = None
+    start: int = 0
+    """Where rows without an index are counted from, if an earlier pass has counted some."""
+
+
 def seed_for(source: Source, rank: int = 0) -> int:
     """So that a pass repeats exactly, and two random sources never yield the same rows."""
     return zlib.crc32(f"{source.name} {rank}".encode())
@@ -41,9 +51,14 @@ def reseed(source: Source, rank: int = 0) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def in_turn(places: Tensor) -> Tensor:
+    """Ids for these of this rank's rows, as if the ranks took turns, which most samplers do."""
+    return places * distributed.world_size() + distributed.rank()
+
+
 def interleaved(start: int, count: int) -> Tensor:
-    """Ids for this rank's next rows, as if the ranks took turns, which most samplers do."""
-    return torch.arange(start, start + count) * distributed.world_size() + distributed.rank()
+    """Ids for this rank's next rows."""
+    return in_turn(torch.arange(start, start + count))
 
 
 def peek(source: Source) -> Any:
@@ -64,24 +79,22 @@ def spread_rows(source: Source) -> tuple[Any, list[Any]]:
     selection = Selection.of(source.loader).distinct()
     units = selection.units
     few = selection._replace(units=units[:: len(units) // _SPREAD_ROWS + 1], size=1)
-    return zlib.crc32(repr(units).encode()), [batch for batch, _ in few.batches(workers=False)]
+    described = units.tobytes() if isinstance(units, np.ndarray) else repr(units).encode()
+    return zlib.crc32(described), [batch for batch, _ in few.batches(workers=False)]
 
 
-def share_of(
-    source: Source, max_stream_rows: int
-) -> tuple[Iterator[tuple[Any, Tensor]], int | None]:
-    """This rank's batches, each with an id for each of its rows, and their number if known."""
-    shared = distributed.world_size() == 1 or _is_shared(source)
+def share_of(source: Source, max_stream_rows: int) -> Share:
+    """Of all the rows."""
+    shared = is_shared(source)
     if not loaders.is_indexed(source.loader):
-        return _from_stream(source, shared, max_stream_rows), None
-    selection = _selected(source, shared)
-    return _from_selection(source, shared, selection), math.ceil(
-        len(selection.units) / selection.size
-    )
+        return Share(from_stream(source, shared, max_stream_rows))
+    return from_selection(source, shared, selected(source, shared))
 
 
-def _is_shared(source: Source) -> bool:
+def is_shared(source: Source) -> bool:
     """Whether every rank has the same data, rather than a shard of its own."""
+    if distributed.world_size() == 1:
+        return True
     loader = source.loader
     mark: object = None
     first: list[Tensor] = []
@@ -93,14 +106,14 @@ def _is_shared(source: Source) -> bool:
             (texts, first), (texts_again, again) = (_glimpse(source) for _ in range(2))
             shapes = [each.shape for each in first]
             mark = len(loader.dataset), shapes, texts == texts_again and texts
-    marks, firsts = zip(*distributed.gathered((mark, first)), strict=True)
+    their_mark, their_first = distributed.from_rank((mark, first))
     # Augmentation may have a generator of its own. Copies of one row then differ between the ranks
     # as much as they do between two loads, and other rows by more.
-    agrees = all(theirs == mark for theirs in marks) and all(
+    agrees = their_mark == mark and all(
         (ours - theirs).norm() <= 1.3 * (ours - repeated).norm()
-        for ours, repeated, theirs in zip(first, again, firsts[0], strict=True)
+        for ours, repeated, theirs in zip(first, again, their_first, strict=True)
     )
-    return all(distributed.gathered(agrees))
+    return distributed.on_all(agrees)
 
 
 def _glimpse(source: Source) -> tuple[list[str], list[Tensor]]:
@@ -131,57 +144,63 @@ def digest(batch: Any) -> str:
     return hashlib.sha256(b"".join(parts) or pickle.dumps(batch)).hexdigest()
 
 
-def _selected(source: Source, shared: bool) -> Selection:
+def selected(source: Source, shared: bool) -> Selection:
+    """The rows within the source's limit: those of all ranks if they share it, else this rank's."""
     reseed(source)
     with distributed.together():
-        selection = Selection.of(source.loader)
+        selection = Selection.of(source.loader).distinct(source.without)
+    units = selection.units
     if shared and not loaders.covers_dataset(source.loader):  # Its sampler may draw by rank.
-        parts = [
-            distributed.from_rank(selection.units, each) for each in range(distributed.world_size())
-        ]
-        selection = selection._replace(units=[unit for part in parts for unit in part])
-    units = selection.distinct(source.without).units
-    world, rank = (distributed.world_size(), distributed.rank()) if shared else (1, 0)
-    batches = _limited(math.ceil(len(units) / world / selection.size), source.limit)
+        units = distributed.reduced(units, selection.union)
+    world = distributed.world_size() if shared else 1
+    batches = limited(math.ceil(len(units) / world / selection.size), source.limit)
     if (count := batches * selection.size * world) < len(units):
         # Data may be stored class by class.
         in_order = loaders.runs_in_order(source.loader) and not source.calibrates
-        places = range(count) if in_order else sorted(random.sample(range(len(units)), count))
-        units = [units[place] for place in places]
-    return selection._replace(units=units[rank::world])
+        lots = random.Random(seed_for(source))
+        places = range(count) if in_order else sorted(lots.sample(range(len(units)), count))
+        units = loaders.taken(units, places)
+    return selection._replace(units=units)
 
 
-def _limited(batches: int, limit: float | None) -> int:
+def limited(batches: int, limit: float | None) -> int:
     if limit is None or (isinstance(limit, float) and limit == 1):
         return batches
     return min(batches, limit if isinstance(limit, int) else max(1, int(limit * batches)))
 
 
-def _from_selection(
-    source: Source, shared: bool, selection: Selection
+def from_selection(source: Source, shared: bool, selection: Selection, start: int = 0) -> Share:
+    world, rank = distributed.world_size(), distributed.rank()
+    own = selection._replace(units=selection.units[rank::world]) if shared else selection
+
+    def batches() -> Iterator[tuple[Any, Tensor]]:
+        reseed(source, rank)
+        done = start
+        for batch, indices in own.batches():
+            count = rows_in(batch)
+            if isinstance(indices, list) and len(indices) == count and isinstance(indices[0], int):
+                yield batch, torch.tensor(indices) if shared else in_turn(torch.tensor(indices))
+            else:
+                yield batch, interleaved(done, count)
+            done += count
+
+    return Share(batches(), math.ceil(len(own.units) / own.size), start)
+
+
+def from_stream(
+    source: Source, shared: bool, max_rows: int, wanted: Callable[[Any], bool] | None = None
 ) -> Iterator[tuple[Any, Tensor]]:
-    reseed(source, distributed.rank())
-    done = 0
-    for batch, indices in selection.batches():
-        count = rows_in(batch)
-        row_each = (
-            isinstance(indices, list) and len(indices) == count and isinstance(indices[0], int)
-        )
-        yield batch, torch.tensor(indices) if shared and row_each else interleaved(done, count)
-        done += count
-
-
-def _from_stream(source: Source, shared: bool, max_rows: int) -> Iterator[tuple[Any, Tensor]]:
+    """`wanted` is asked of every batch that this rank loads, even those that others will run."""
     reseed(source)
     length, world = loaders.length_of(source.loader), distributed.world_size()
-    limit = _limited(length or source.stream_limit or sys.maxsize, source.limit)
+    limit = limited(length or source.stream_limit or sys.maxsize, source.limit)
     real = loaders.real_rows(source.loader)
-    done = 0
+    done, turns = 0, cycle(range(world))
     batches: Iterator[Any] = islice(loaders.restarted(source.loader), limit)
     if source.calibrates and length is not None and limit < length and real is None:
         chosen = set(random.sample(range(length), limit))
         batches = compress(loaders.restarted(source.loader), (n in chosen for n in range(length)))
-    for place, batch in enumerate(batches):
+    for batch in batches:
         if length is None and done * (1 if shared else world) >= max_rows:
             warnings.warn(
                 f"Stopped reading {source.name!r} after `max_stream_rows`, {max_rows:,}, as it has "
@@ -190,11 +209,10 @@ def _from_stream(source: Source, shared: bool, max_rows: int) -> Iterator[tuple[
             )
             return
         count = rows_in(batch)
-        if not shared:
-            yield (
-                batch,
-                interleaved(done, count if real is None else min(count, max(0, real - done))),
-            )
-        elif place % world == distributed.rank():
-            yield batch, torch.arange(done, done + count)
+        if wanted is None or wanted(batch):
+            if not shared:
+                kept = count if real is None else min(count, max(0, real - done))
+                yield batch, interleaved(done, kept)
+            elif next(turns) == distributed.rank():
+                yield batch, torch.arange(done, done + count)
         done += count

@@ -5,7 +5,6 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from inspect import currentframe
 from traceback import walk_stack
 from typing import Any, Self
@@ -141,13 +140,11 @@ class MergingMetric(Metric):
         self._verdicts = {}
 
     def _across_ranks(self, state: State, group: Any = None) -> State:
-        parts = distributed.gathered(
-            (state, self._verdicts), self.device, group or self.process_group
-        )
-        for _, verdicts in parts:
-            settle(verdicts)
-        with exact():
-            return reduce(self._merge, (state for state, _ in parts), self._empty())
+        with distributed.among(group or self.process_group), exact():
+            with distributed.together():
+                settle(self._verdicts)
+                own = self._merge(self._empty(), moved(state, self.device))
+            return distributed.reduced(own, self._merge, self.device)
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         vars(self).update(self._across_ranks(self._state, process_group))
