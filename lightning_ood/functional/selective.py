@@ -6,8 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_ood.checks import Array, as_paired, as_scores, require_finite, require_fraction
+from lightning_ood.checks import (
+    Array,
+    as_paired,
+    as_scores,
+    require_finite,
+    require_fraction,
+    require_positive,
+)
 from lightning_ood.functional.numerics import argsort
+from lightning_ood.functional.risk_control import last_certified
+
+DEFAULT_CONFIDENCE = 0.9
 
 
 class RiskCoverage(NamedTuple):
@@ -76,7 +86,13 @@ def risk_coverage_curve(scores: Array, loss: Array) -> RiskCoverage:
     return RiskCoverage(kept / kept[-1], totals / kept, thresholds)
 
 
-def check_policy(threshold: float | None, coverage: float | None, risk: float | None) -> None:
+def check_policy(
+    threshold: float | None,
+    coverage: float | None,
+    risk: float | None,
+    confidence: float | None,
+    max_loss: float,
+) -> None:
     given = [value for value in (threshold, coverage, risk) if value is not None]
     if len(given) != 1 or math.isnan(given[0]):
         raise ValueError(
@@ -84,6 +100,16 @@ def check_policy(threshold: float | None, coverage: float | None, risk: float | 
         )
     if coverage is not None:
         require_fraction(coverage, "coverage")
+    if risk is None and confidence not in (None, DEFAULT_CONFIDENCE):
+        raise ValueError("`confidence` goes with `risk`, not with `threshold` or `coverage`.")
+    if risk is not None and confidence is not None:
+        require_fraction(confidence, "confidence", closed=False)
+        require_positive(max_loss, "max_loss")
+        if not 0 < risk < max_loss:
+            raise ValueError(
+                f"`risk` must be above 0 and below `max_loss`, which is {max_loss}, found {risk}. "
+                "Write 5% as 0.05, or pass `confidence=None` to describe these rows only."
+            )
 
 
 def rejection_policy(
@@ -93,6 +119,8 @@ def rejection_policy(
     threshold: float | None = None,
     coverage: float | None = None,
     risk: float | None = None,
+    confidence: float | None = DEFAULT_CONFIDENCE,
+    max_loss: float = 1.0,
 ) -> Rejection:
     """Choose which rows to reject, by one of three targets.
 
@@ -101,17 +129,30 @@ def rejection_policy(
         loss: One loss a row.
         threshold: Reject the scores above this.
         coverage: Keep the fewest rows that make up at least this share.
-        risk: Keep the most rows whose mean loss is at most this.
+        risk: Keep as many rows as can be shown to have at most this mean loss on new data.
+        confidence: The probability with which `risk` holds, if the rows are independent and held
+            out. `None` meets `risk` on these rows only, and misses it on about half of new sets.
+        max_loss: The greatest loss that a row can have, for `confidence`. The least is 0.
 
     Returns:
-        The policy. One that keeps no row has coverage 0 and risk NaN.
+        The policy, with its coverage and risk on these rows. One that keeps no row has threshold
+        `-inf`, coverage 0 and risk NaN.
+
+    Examples:
+        >>> scores = torch.arange(1000.0)
+        >>> rejection_policy(scores, loss=scores >= 800, risk=0.05).coverage.item()
+        0.832
     """
-    check_policy(threshold, coverage, risk)
+    check_policy(threshold, coverage, risk, confidence, max_loss)
     scores, loss = scored_losses(scores, loss)
     curve = risk_coverage_curve(scores, loss)
     nothing = scores.new_full((1,), -torch.inf)
     if coverage is not None:
         cut = curve.thresholds[curve.coverage >= coverage][0] if coverage else nothing[0]
+    elif risk is not None and confidence is not None:
+        counts = (curve.coverage * len(loss)).round()
+        last = last_certified(counts, curve.risk, loss, risk, confidence, max_loss)
+        cut = nothing[0] if last is None else curve.thresholds[last]
     elif risk is not None:
         # The slack keeps a risk that equals the target but for rounding in the running sum.
         cut = torch.cat([nothing, curve.thresholds[curve.risk <= risk + 1e-12 * abs(risk)]])[-1]

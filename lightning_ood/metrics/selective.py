@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lightning_ood.checks import Array
 from lightning_ood.functional import selective
+from lightning_ood.functional.risk_control import TooFewRowsError
 from lightning_ood.metrics.base import State
 from lightning_ood.metrics.kept_rows import RowMetric
 from lightning_ood.plots.scores import risk_coverage_figure
@@ -59,15 +60,25 @@ class RejectionPolicy(SelectiveMetric):
         threshold: float | None = None,
         coverage: float | None = None,
         risk: float | None = None,
+        confidence: float | None = selective.DEFAULT_CONFIDENCE,
+        max_loss: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        selective.check_policy(threshold, coverage, risk)
+        selective.check_policy(threshold, coverage, risk, confidence, max_loss)
         super().__init__(**kwargs)
-        self.target = {"threshold": threshold, "coverage": coverage, "risk": risk}
+        self.target: dict[str, Any] = {"threshold": threshold, "coverage": coverage, "risk": risk}
+        self.target |= {"confidence": confidence, "max_loss": max_loss}
 
     def _evaluate(self, state: State) -> selective.Rejection:
         scores, loss = self._rows(state)
         return selective.rejection_policy(scores, loss, **self.target)
+
+    def _evaluate_batch(self, batch: State, earlier: State) -> selective.Rejection:
+        """One batch may be too small to show that any row can be kept, which is no mistake."""
+        try:
+            return self._evaluate(batch)
+        except TooFewRowsError:
+            return selective.rejection_policy(*self._rows(batch), coverage=0)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         policy = self.compute() if val is None else val

@@ -1,0 +1,81 @@
+"""Thresholds whose risk holds on new rows, by Learn then Test (Angelopoulos et al., 2110.01052)."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from torch import Tensor
+
+
+class TooFewRowsError(ValueError):
+    """Not even rows without any loss could show what was asked."""
+
+
+def last_certified(
+    counts: Tensor, risks: Tensor, loss: Tensor, target: float, confidence: float, max_loss: float
+) -> int | None:
+    """The index of the last threshold whose risk is shown to be at most `target`, if any is.
+
+    The risk need not rise with the threshold, so thresholds are tested in order until one fails.
+    The first tests have few rows and often fail by chance, so the order has several starts, which
+    share the error rate. A run of tests that reaches the next start hands its share on.
+
+    Args:
+        counts: How many rows each threshold keeps.
+        risks: Their mean loss.
+        loss: Of all rows.
+        target: The risk to stay under.
+        confidence: The probability of doing so.
+        max_loss: The greatest loss that a row can have.
+    """
+    if loss.min() < 0 or loss.max() > max_loss:
+        raise ValueError(
+            f"A risk can be promised only for a loss from 0 to `max_loss`, which is {max_loss}, "
+            f"but `loss` runs from {loss.min():.4g} to {loss.max():.4g}. Pass the greatest "
+            "possible loss as `max_loss`, clip the loss to it, or pass `confidence=None` to "
+            "describe these rows only."
+        )
+    share, error_rate = target / max_loss, 1 - confidence
+    if len(loss) < (needed := _rows_needed(share, error_rate)):
+        raise TooFewRowsError(
+            f"A risk of {target} with confidence {confidence} needs at least {needed} rows, found "
+            f"{len(loss)}. Pass more rows, or `confidence=None` to describe these rows only."
+        )
+    kept, binary = counts.cpu().numpy(), bool(((loss == 0) | (loss == max_loss)).all())
+    p_values = _p_values(kept, risks.cpu().numpy() / max_loss, share, binary)
+    starts = np.unique(kept.searchsorted(_starts(len(loss), share, error_rate)))
+    last, level = None, 0.0
+    for start, stop in pairwise([*starts, len(kept)]):
+        level += error_rate / len(starts)
+        passed = int(np.logical_and.accumulate(p_values[start:stop] <= level).sum())
+        if passed:
+            last = int(start) + passed - 1
+        if passed < stop - start:
+            level = 0.0
+    return last
+
+
+def _rows_needed(target: float, error_rate: float) -> int:
+    """For a test to pass when no row has any loss."""
+    return math.ceil(math.log(error_rate) / math.log1p(-target))
+
+
+def _starts(rows: int, target: float, error_rate: float) -> np.ndarray:
+    """Numbers of rows that about double, from the fewest at which a test can pass to all."""
+    count = 1 + math.ceil(math.log2(rows / _rows_needed(target, error_rate)))
+    while (fewest := _rows_needed(target, error_rate / count)) > rows:
+        count -= 1
+    return np.geomspace(fewest, rows, count).round()
+
+
+def _p_values(counts: np.ndarray, risks: np.ndarray, target: float, binary: bool) -> np.ndarray:
+    """Against a risk above `target`: binomial, or Hoeffding-Bentkus for other losses in [0, 1]."""
+    from scipy.special import bdtr, rel_entr
+
+    # The slack keeps a whole number of errors whole, whatever rounding did to their mean.
+    binomial = bdtr(np.ceil(counts * risks - 1e-6), counts.astype(int), target)
+    if binary:
+        return binomial
+    risks = risks.clip(0, target)
+    hoeffding = np.exp(-counts * (rel_entr(risks, target) + rel_entr(1 - risks, 1 - target)))
+    return np.minimum(hoeffding, math.e * binomial)
