@@ -1,0 +1,5 @@
+"""Watching a stream of p-values for a lasting change."""
+
+from lightning_ood.monitor.monitor import DriftMonitor
+
+__all__ = ["DriftMonitor"]

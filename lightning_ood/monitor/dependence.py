@@ -1,0 +1,70 @@
+"""How many rows of a live stream are worth one independent row.
+
+`functional.dependence` takes a finished set to be independent until it shows otherwise. A monitor
+must bet from the first row, so here rows count as dependent until they show otherwise.
+"""
+
+import numpy as np
+
+AT_FIRST = 8.0
+"""The dependence that is assumed before the stream has shown its own."""
+
+
+def stream_dependence(recent: np.ndarray, lowest: float, rows: int, expected: float) -> float:
+    """From the normal scores of the `recent` ones among a stream's `rows`.
+
+    Args:
+        recent: In their order.
+        lowest: The score of a row that lies beyond all calibration rows.
+        rows: The length of the whole stream.
+        expected: The dependence of the calibration rows.
+    """
+    measured = 1 + (_correlation_time(recent) - 1) * _slowness_of_rare_rows(recent)
+    # A stream must be several times as long as its memory to show it.
+    suspected = max(AT_FIRST, expected, min(_from_steps(recent[-512:], lowest), rows / 2, 512))
+    return max(measured, suspected / (1 + (rows / (6 * suspected)) ** 2), 1.0)
+
+
+def _from_steps(scores: np.ndarray, lowest: float) -> float:
+    """That of an AR(1) process with steps as small as these, which a few rows already show.
+
+    Several lags are tried, as a stream may take turns among its sources.
+    """
+    times = [1.0]
+    for lag in range(1, min(len(scores) // 4, 8) + 1):
+        later, earlier = scores[lag:], scores[:-lag]
+        # Rows beyond the calibration rows share a p-value, however unlike they are.
+        steps = (later - earlier)[np.maximum(later, earlier) > lowest]
+        times.append(4 * len(steps) / (steps @ steps + 1e-9) - 1)
+    return float(max(times))
+
+
+def _slowness_of_rare_rows(scores: np.ndarray) -> float:
+    """How much longer the stream lingers among its small p-values than overall.
+
+    It is those that raise alarms, and a distance has twice the memory far out as on average.
+    """
+    squares, levels = np.diff(scores) ** 2, scores[1:] + scores[:-1]
+    return float(
+        np.clip(squares.mean() / (squares[levels <= np.median(levels)].mean() + 1e-9), 1, 2)
+    )
+
+
+def _correlation_time(scores: np.ndarray) -> float:
+    """The sum of the autocorrelations over the lags that stand out from noise, with a margin."""
+    count = len(scores)
+    spectrum = np.abs(np.fft.rfft(_levelled(scores), 2 << (count - 1).bit_length())) ** 2
+    covariances = np.fft.irfft(spectrum)[: count // 4 + 1]
+    if covariances[0] < 1e-9:
+        return 1.0
+    times = 2 * covariances.cumsum() / covariances[0] - 1
+    relative_errors = np.sqrt(4 * np.arange(len(times)) / count)
+    lag = (times / (1 + 2 * relative_errors)).argmax()
+    return float(times[lag] * (1 + relative_errors[lag]))
+
+
+def _levelled(scores: np.ndarray) -> np.ndarray:
+    """Centred on each side of the likeliest change, which must not pass for a long memory."""
+    before = np.arange(1, len(scores))
+    gains = (scores - scores.mean()).cumsum()[:-1] ** 2 / (before * before[::-1])
+    return np.concatenate([part - part.mean() for part in np.split(scores, [gains.argmax() + 1])])
