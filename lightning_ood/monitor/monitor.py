@@ -152,12 +152,7 @@ class DriftMonitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Numbers and strings of a fixed size, for `json` or `torch.save`."""
-        return self._identity() | {
-            name: base64.b64encode(value.tobytes()).decode()
-            if isinstance(value, np.ndarray)
-            else value
-            for name, value in vars(self._state).items()
-        }
+        return self._identity() | {name: _packed(each) for name, each in vars(self._state).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on where a monitor with the same suite and setting stopped."""
@@ -169,16 +164,8 @@ class DriftMonitor:
                     f"The state is of a monitor with another `{name}`: {state_dict[name]}, where "
                     f"this one has {own}. Make the monitor as it was made then, or start afresh."
                 )
-        self._state = _State(
-            **{
-                name: np.frombuffer(
-                    bytearray(base64.b64decode(state_dict[name])), like.dtype
-                ).reshape(like.shape)
-                if isinstance(like, np.ndarray)
-                else state_dict[name]
-                for name, like in vars(self._state).items()
-            }
-        )
+        likes = vars(self._state).items()
+        self._state = _State(**{name: _unpacked(state_dict[name], like) for name, like in likes})
 
     def plot(self) -> "Figure":
         """The p-values and the evidence of the latest 8,192 rows, or of those up to the alarm."""
@@ -253,6 +240,17 @@ def _calibration_rows(suite: DetectorSuite) -> int:
 
 def _running(operation: np.ufunc, first: np.ndarray, rest: np.ndarray) -> np.ndarray:
     return operation.accumulate(np.concatenate([first[None], rest]))
+
+
+def _packed(value: Any) -> Any:
+    """An array as text, which keeps every bit and, unlike a list in JSON, `-inf`."""
+    return base64.b64encode(value.tobytes()).decode() if isinstance(value, np.ndarray) else value
+
+
+def _unpacked(value: Any, like: Any) -> Any:
+    if not isinstance(like, np.ndarray):
+        return value
+    return np.frombuffer(base64.b64decode(value), like.dtype).reshape(like.shape).copy()
 
 
 def _as_p_values(given: Array) -> np.ndarray:
