@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from itertools import compress
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_ood.checks import require_fraction, require_positive
 from lightning_ood.detectors.base import Detector
-from lightning_ood.functional.gaussian import JITTER, Whitening, whiten
+from lightning_ood.functional.compact import InSpan, inner_packed, packed, split
+from lightning_ood.functional.gaussian import JITTER, Whitening, gaussian_ratio, whiten
 from lightning_ood.functional.numerics import inner, logsumexp, squared_length, tiles
 from lightning_ood.functional.typicality import gaussian_surprise
 from lightning_ood.rows import Rows
@@ -17,7 +20,7 @@ from lightning_ood.statistics import Moments, Statistic
 
 
 @dataclass(eq=False)
-class _Gaussian(Detector):
+class _Gaussian(InSpan, Detector):
     """Class means under one shared covariance.
 
     Attributes:
@@ -38,26 +41,31 @@ class _Gaussian(Detector):
         return {"moments": Moments(self.of, spread="pooled")}
 
     def fit(self, moments: Moments) -> None:
-        self.whitening = self._whiten(moments.covariance).matrix
-        self.means = self._centred_means(moments) @ self.whitening.T
-        self.half_norms = -squared_length(self.means) / 2
-
-    def _centred_means(self, moments: Moments) -> Tensor:
         # A centre that float32 holds exactly can be subtracted from any row without error.
         self.centre = moments.mean.float()
-        return moments.means - self.centre
+        self.axes, centred = moments.about(self.centre)
+        matrix, self.means, self.outside = self._metric(centred)
+        self.whitening = packed(matrix)
+        self.half_norms = -squared_length(self.means) / 2
 
-    def _whiten(self, covariance: Tensor) -> Whitening:
-        return whiten(covariance, self.jitter, self.shrinkage)
+    def _metric(self, centred: Moments) -> tuple[Tensor, Tensor, float]:
+        """The matrix under which distances are Euclidean, the means under it, and `outside`."""
+        matrix, _, ridge = self._whiten(centred)
+        return matrix, centred.means @ matrix.T, 1 / ridge
+
+    def _whiten(self, centred: Moments) -> Whitening:
+        return whiten(centred.covariance, self.jitter, self.shrinkage, len(self.centre))
 
     def _centred(self, rows: Rows) -> Tensor:
         return getattr(rows, self.of) - self.centre
 
-    def _to_nearest_mean(self, centred: Tensor) -> Tensor:
-        """The squared distance. Products choose the mean; subtracting it keeps the digits."""
-        white = inner(centred, self.whitening).contiguous()
+    def _to_nearest_mean(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The squared distance, and the mean. Products choose it; subtracting keeps the digits."""
+        coordinates, missed = split(self._centred(rows), self.axes)
+        white = inner_packed(coordinates, self.whitening)
         nearest = inner(white, self.means, self.half_norms).max(1).indices
-        return squared_length(white.sub_(self.means.index_select(0, nearest)))
+        within = squared_length(white.sub_(self.means.index_select(0, nearest)))
+        return within + self.outside * missed, nearest
 
 
 class Mahalanobis(_Gaussian):
@@ -67,7 +75,7 @@ class Mahalanobis(_Gaussian):
     """
 
     def score(self, rows: Rows) -> Tensor:
-        return self._to_nearest_mean(self._centred(rows)).sqrt()
+        return self._to_nearest_mean(rows)[0].sqrt()
 
 
 class RelativeMahalanobis(_Gaussian):
@@ -75,18 +83,32 @@ class RelativeMahalanobis(_Gaussian):
 
     needs = ("features", "labels")
 
+    # Files of format version 1 hold the overall Gaussian apart, in place of `constants`.
+    background: Tensor | None = None
+    background_offset: Tensor
+
     def fit(self, moments: Moments) -> None:
+        self.background = None
         super().fit(moments)
-        total = moments.total_covariance
-        # The same jitter in both, so that a direction in which no row varies cancels.
-        share = float(moments.spread_within / total.trace().clamp_min(1e-300)) or 1.0
-        self.background = whiten(total, self.jitter * share, self.shrinkage).matrix
-        self.background_offset = self.background @ (self.centre - moments.mean)
+        self.half_norms -= self.constants / 2
+
+    def _metric(self, centred: Moments) -> tuple[Tensor, Tensor, float]:
+        matrix, means, self.constants, outside = gaussian_ratio(
+            centred.covariance,
+            centred.means - centred.mean,
+            centred.counts / centred.counts.sum(),
+            self.jitter,
+            self.shrinkage,
+            len(self.centre),
+        )
+        return matrix, means + matrix @ centred.mean, outside
 
     def score(self, rows: Rows) -> Tensor:
-        centred = self._centred(rows)
-        overall = squared_length(inner(centred, self.background, self.background_offset))
-        return self._to_nearest_mean(centred) - overall
+        distances, nearest = self._to_nearest_mean(rows)
+        if self.background is None:
+            return distances + self.constants.index_select(0, nearest)
+        overall = inner(self._centred(rows), self.background, self.background_offset)
+        return distances - squared_length(overall)
 
     def suits(self, rows: Rows) -> bool:
         return len(self.means) > 1
@@ -111,36 +133,84 @@ class Typicality(_Gaussian):
 
     def score(self, rows: Rows) -> Tensor:
         # Only the directions in which the features vary add to an ID row's distance.
-        return gaussian_surprise(self._to_nearest_mean(self._centred(rows)), self.rank).abs()
+        return gaussian_surprise(self._to_nearest_mean(rows)[0], self.rank).abs()
 
-    def fit(self, moments: Moments) -> None:
-        super().fit(moments)
-        self.rank = float(((self.whitening @ moments.covariance) * self.whitening).sum())
+    def _metric(self, centred: Moments) -> tuple[Tensor, Tensor, float]:
+        matrix, means, outside = super()._metric(centred)
+        self.rank = float(((matrix @ centred.covariance) * matrix).sum())
+        return matrix, means, outside
 
 
 class GMM(_Gaussian):
-    """Minus the log-density of a mixture with one Gaussian, and covariance, for each class."""
+    """Minus the log-density of a mixture with one Gaussian, and covariance, for each class.
+
+    A class without spread, such as one of a single row, borrows the pooled covariance.
+    """
+
+    class_axes: Tensor | None = None
+    """`[C, K, D]`, where every class has few rows. Zeros fill up the smaller classes."""
+    lone_peaks: Tensor | None = None
+    """Of the classes that borrow, whose Gaussians are in the attributes of `_Gaussian`."""
 
     def statistics(self) -> dict[str, Statistic]:
         return {"moments": Moments(spread="class")}
 
     def fit(self, moments: Moments) -> None:
-        covariances = moments.covariance
-        # A class with one row has no spread, so it borrows the others'.
-        pooled = torch.tensordot(moments.counts, covariances, 1) / moments.counts.sum()
-        factors = [self._whiten(own if own.any() else pooled) for own in covariances]
-        whitening, log_dets = (torch.stack(parts) for parts in zip(*factors, strict=True))
-        self.whitening = whitening.flatten(0, 1)
-        self.offsets = -(whitening @ self._centred_means(moments)[:, :, None]).flatten()
-        log_priors = (moments.counts / moments.counts.sum()).log()
-        self.log_peaks = log_priors - (log_dets + len(pooled) * math.log(math.tau)) / 2
+        self.centre = moments.mean.float()
+        log_weights = (moments.counts / moments.counts.sum()).log()
+        log_weights -= len(self.centre) * math.log(math.tau) / 2
+        classes = [each.about(self.centre) for each in moments.of_each_class()]
+        varies = torch.stack([centred.scatter.any() for _, centred in classes])
+        self.class_axes = self.lone_peaks = None
+        self.log_peaks = log_weights[varies]
+        if varies.any():
+            self._fit_own(list(compress(classes, varies.tolist())))
+        if not varies.all():
+            self.axes, centred = moments.about(self.centre)
+            matrix, log_det, ridge = self._whiten(centred)
+            self.whitening, self.outside = packed(matrix), 1 / ridge
+            self.means = centred.means[~varies] @ matrix.T
+            self.lone_peaks = log_weights[~varies] - log_det / 2
+
+    def _fit_own(self, classes: list[tuple[Tensor | None, Moments]]) -> None:
+        size = max(len(centred.origin) for _, centred in classes)
+        axes, matrices, offsets, ridges = [], [], [], []
+        for place, (own_axes, centred) in enumerate(classes):
+            matrix, log_det, ridge = self._whiten(centred)
+            lacking = size - len(matrix)
+            self.log_peaks[place] -= log_det / 2
+            matrices.append(pad(matrix, (0, lacking, 0, lacking)))
+            offsets.append(pad(-matrix @ centred.mean, (0, lacking)))
+            ridges.append(ridge)
+            if own_axes is not None:
+                axes.append(pad(own_axes, (0, 0, 0, lacking)))
+        self.class_whitening, self.offsets = torch.cat(matrices), torch.cat(offsets)
+        if axes:
+            self.class_axes, self.ridges = torch.stack(axes), self.offsets.new_tensor(ridges)
 
     def score(self, rows: Rows) -> Tensor:
         centred = self._centred(rows)
-        white = (
-            inner(centred[tile], self.whitening, self.offsets)
-            for tile in tiles(centred.shape[0], len(self.whitening))
-        )
+        classes = len(self.log_peaks) + (0 if self.lone_peaks is None else len(self.lone_peaks))
+        parts = tiles(centred.shape[0], classes * len(self.centre))
+        return -torch.cat([logsumexp(self._log_densities(centred[tile])) for tile in parts])
+
+    def _log_densities(self, centred: Tensor) -> Tensor:
+        """`[N, C]`, weighted by the classes' shares."""
+        found = [self.log_peaks - self._to_own(centred) / 2] if len(self.log_peaks) else []
+        if self.lone_peaks is not None:
+            coordinates, missed = split(centred, self.axes)
+            white = inner_packed(coordinates, self.whitening)
+            distances = squared_length(white - self.means[:, None]) + self.outside * missed
+            found.append(self.lone_peaks - distances.T / 2)
+        return torch.cat(found, 1)
+
+    def _to_own(self, centred: Tensor) -> Tensor:
+        """The squared distances to the classes that have their own covariance."""
         classes = (len(self.log_peaks), -1)
-        distances = torch.cat([part.square_().unflatten(1, classes).sum(2) for part in white])
-        return -logsumexp(self.log_peaks - distances / 2)
+        if self.class_axes is None:
+            white = inner(centred, self.class_whitening, self.offsets)
+            return white.square_().unflatten(1, classes).sum(2)
+        coordinates, missed = split(centred, self.class_axes)
+        matrices = self.class_whitening.unflatten(0, classes).transpose(1, 2)
+        white = self.offsets.unflatten(0, classes)[:, None].baddbmm(coordinates, matrices)
+        return (squared_length(white) + missed / self.ridges[:, None]).T

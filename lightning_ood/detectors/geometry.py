@@ -99,7 +99,7 @@ class SHE(Detector):
             )
 
     def score(self, rows: Rows) -> Tensor:
-        places = torch.searchsorted(self.classes, rows.predicted).clamp_max(len(self.classes) - 1)
+        places = (self.classes[:-1] < rows.predicted[:, None]).sum(1)  # ONNX has no `searchsorted`.
         products = self.patterns.index_select(0, places).mul_(rows.features).sum(1)
         return torch.where(self.classes[places] == rows.predicted, -products, 0)
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
+from lightning_ood.functional.compact import InSpan, along, inner_packed, packed, span, split
 from lightning_ood.functional.density import Kernels, check_bandwidth
 from lightning_ood.functional.gaussian import whiten
 from lightning_ood.functional.neighbours import Index
-from lightning_ood.functional.numerics import inner, length, logsumexp, squared_length, typical
+from lightning_ood.functional.numerics import length, logsumexp, squared_length, typical
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Statistic
 from lightning_ood.statistics.sampling import BANK_SIZE
@@ -40,7 +41,7 @@ class _Searching(BankDetector):
 
 
 @dataclass(eq=False)
-class KNN(_Searching):
+class KNN(InSpan, _Searching):
     """The distance to the `k`-th nearest reference row (arXiv:2204.06507).
 
     Attributes:
@@ -70,27 +71,37 @@ class KNN(_Searching):
         self.centre = points.mean(0) if self.normalize else typical(points)
         self.points = points.sub_(self.centre)
         if self.whiten:
-            self.whitening = _whitening_in_any_units(self.points, self.centre)
-            self.points = inner(self.points, self.whitening).contiguous()
+            self._whiten_points()
         self.half_norms = -squared_length(self.points) / 2
         self.sketch = self.index.best_sketch(self.k)
 
+    def _whiten_points(self) -> None:
+        """With each column standardised first, so that shrinkage treats them all alike."""
+        points, sizes = self.points.double(), self.centre.double().abs()
+        scales = (points - points.mean(0)).square_().mean(0).sqrt()
+        # A constant column has no scale of its own, and any clear change in it is unheard of.
+        scales = scales.where(scales > 1e-6 * sizes, 1e-3 * sizes.clamp_min(1))
+        points = points / scales
+        self.axes = span(points)
+        points = along(points, self.axes)
+        covariance = torch.atleast_2d(points.T.cov(correction=0))
+        matrix, _, ridge = whiten(covariance, shrinkage=1e-3, width=len(scales))
+        if self.axes is None:
+            self.whitening = packed(matrix / scales).to(self.points)
+            self.points = inner_packed(self.points, self.whitening)
+        else:
+            self.whitening, self.scales, self.outside = packed(matrix), scales, 1 / ridge
+            self.points = (points @ matrix.T).to(self.points)
+
     def score(self, rows: Rows) -> Tensor:
         queries = (rows.unit_features if self.normalize else rows.features) - self.centre
+        queries, missed = split(queries if self.axes is None else queries / self.scales, self.axes)
         if self.whiten:
-            queries = inner(queries, self.whitening).contiguous()
+            queries = inner_packed(queries, self.whitening)
         kth = self.index.search(queries, self.k)[1][:, -1]
         # The products only choose the point. Subtracting it keeps the digits that they cancel.
-        return torch.linalg.vector_norm(queries - self.points[kth], dim=1)
-
-
-def _whitening_in_any_units(points: Tensor, centre: Tensor) -> Tensor:
-    """With each column standardised first, so that shrinkage treats them all alike."""
-    covariance = torch.atleast_2d(points.double().T.cov(correction=0))
-    scales, sizes = covariance.diagonal().sqrt(), centre.double().abs()
-    # A constant column has no scale of its own, and any clear change in it is unheard of.
-    scales = scales.where(scales > 1e-6 * sizes, 1e-3 * sizes.clamp_min(1))
-    return (whiten(covariance / scales.outer(scales), shrinkage=1e-3).matrix / scales).to(points)
+        within = torch.linalg.vector_norm(queries - self.points[kth], dim=1)
+        return within if self.axes is None else (within.square() + self.outside * missed).sqrt()
 
 
 @dataclass(eq=False)

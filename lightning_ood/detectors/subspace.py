@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_ood.checks import require_count
 from lightning_ood.detectors.base import Detector
+from lightning_ood.functional.compact import InSpan, split
 from lightning_ood.functional.numerics import inner, length, squared_length
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Moments, Statistic
@@ -24,8 +25,12 @@ def _least_squares(matrix: Tensor, target: Tensor) -> Tensor:
     return invert(matrix.T @ matrix) @ (matrix.T @ target)
 
 
+def _second_moment(moments: Moments) -> Tensor:
+    return moments.total_covariance.addr_(moments.mean, moments.mean)
+
+
 @dataclass(eq=False)
-class Residual(Detector):
+class Residual(InSpan, Detector):
     """The features' length outside their principal subspace (arXiv:2203.10807).
 
     Attributes:
@@ -55,16 +60,20 @@ class Residual(Detector):
         if dimensions >= width:
             raise ValueError(f"`dimensions` must be below the {width} features, not {dimensions}.")
         self.origin = -_least_squares(head.weight.double(), head.bias.double())
-        offset = moments.mean - self.origin
-        axes = torch.linalg.eigh(moments.total_covariance.addr_(offset, offset)).eigenvectors
-        self.minor_axes = axes[:, : width - dimensions].T.contiguous()
-        self.rounding = 1e-6 * float(offset.norm())
+        self.axes, shifted = moments.about(self.origin)
+        rising = torch.linalg.eigh(_second_moment(shifted)).eigenvectors
+        # More dimensions than rows take in the rows' whole span, and no arbitrary others.
+        self.minor_axes = rising[:, : -dimensions or None].T.contiguous()
+        self.rounding = 1e-6 * float(shifted.mean.norm())
 
     def score(self, rows: Rows) -> Tensor:
         return self._residual(rows.features)
 
     def _residual(self, features: Tensor) -> Tensor:
-        return length(inner(features - self.origin.to(features), self.minor_axes.to(features)))
+        axes = None if self.axes is None else self.axes.to(features)
+        coordinates, missed = split(features - self.origin.to(features), axes)
+        within = length(inner(coordinates, self.minor_axes.to(features)))
+        return within if axes is None else (within.square() + missed).sqrt().clamp_min(1e-30)
 
 
 class ViM(Residual):
@@ -100,11 +109,12 @@ class PNML(Detector):
 
     def fit(self, moments: Moments, head: Head) -> None:
         self.weight, self.bias = head
-        second_moment = moments.total_covariance.addr_(moments.mean, moments.mean)
+        span, within = moments.about(torch.zeros_like(moments.mean))
         # The pseudo-inverse, without the directions that float32 cannot tell from empty ones.
-        spread, axes = torch.linalg.eigh(second_moment * moments.counts.sum())
-        kept = spread > len(spread) * torch.finfo(torch.float32).eps * spread[-1]
-        self.whitening = (axes[:, kept] * spread[kept].rsqrt()).T.contiguous()
+        spread, axes = torch.linalg.eigh(_second_moment(within) * moments.counts.sum())
+        kept = spread > len(moments.mean) * torch.finfo(torch.float32).eps * spread[-1]
+        whitening = (axes[:, kept] * spread[kept].rsqrt()).T.contiguous()
+        self.whitening = whitening if span is None else whitening @ span
 
     def score(self, rows: Rows) -> Tensor:
         log_p = inner(rows.unit_features, self.weight, self.bias).log_softmax(1)

@@ -1,5 +1,7 @@
 """Distances under a Gaussian."""
 
+import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -17,18 +19,30 @@ class Whitening(NamedTuple):
     matrix: Tensor
     log_det: Tensor
     """Of the regularised covariance."""
+    ridge: float
+    """Its variance in any direction in which the rows do not vary."""
 
 
-def whiten(cov: Tensor, jitter: float = JITTER, shrinkage: float = 0.0) -> Whitening:
-    """Factorise `(1 - shrinkage) * cov + (shrinkage + jitter) * mean variance * I`, in float64."""
-    cov = cov.double()
-    scale = float(cov.diagonal().mean()) or 1.0
-    ridge = (shrinkage + jitter) * scale
+def _ridge(cov: Tensor, share: float, width: int) -> float:
+    return share * (float(cov.trace()) / width or 1.0)
+
+
+def whiten(
+    cov: Tensor, jitter: float = JITTER, shrinkage: float = 0.0, width: int | None = None
+) -> Whitening:
+    """Factorise `(1 - shrinkage) * cov + (shrinkage + jitter) * mean variance * I`, in float64.
+
+    Args:
+        width: Of the whole space, if `cov` is along fewer axes and nothing varies outside them.
+    """
+    cov, width = cov.double(), width or len(cov)
+    ridge = _ridge(cov, shrinkage + jitter, width)
+    outside = (width - len(cov)) * math.log(ridge or 1)
     identity = torch.eye(len(cov), dtype=cov.dtype, device=cov.device)
     factor, failed = torch.linalg.cholesky_ex(torch.add(ridge * identity, cov, alpha=1 - shrinkage))
     if not failed:
         matrix = torch.linalg.solve_triangular(factor, identity, upper=False)
-        return Whitening(matrix.contiguous(), 2 * factor.diagonal().log().sum())
+        return Whitening(matrix.contiguous(), 2 * factor.diagonal().log().sum() + outside, ridge)
     # Rounding can push a singular covariance's zero eigenvalues below minus the jitter.
     variances, axes = torch.linalg.eigh(cov)
     if variances[0] < -1e-5 * variances[-1].abs():
@@ -39,7 +53,67 @@ def whiten(cov: Tensor, jitter: float = JITTER, shrinkage: float = 0.0) -> White
     if not ridge:
         raise ValueError("`cov` is singular, so it needs a `jitter` above 0.")
     variances = (1 - shrinkage) * variances.clamp_min(0) + ridge
-    return Whitening((axes * variances.rsqrt()).T.contiguous(), variances.log().sum())
+    matrix = (axes * variances.rsqrt()).T.contiguous()
+    return Whitening(matrix, variances.log().sum() + outside, ridge)
+
+
+class Ratio(NamedTuple):
+    """A class's squared distance minus the overall one, as one completed square.
+
+    It is `squared_length(inner(x, matrix) - means[c]) + constants[c]`, plus `outside` times the
+    squared length of `x` outside the covariance's axes. No constant is much larger than 1 over its
+    class's share of the rows, so little cancels however far apart the classes lie.
+    """
+
+    matrix: Tensor
+    means: Tensor
+    constants: Tensor
+    outside: float
+
+
+def gaussian_ratio(
+    cov: Tensor, means: Tensor, shares: Tensor, jitter: float, shrinkage: float, width: int
+) -> Ratio:
+    """Of classes with the pooled `cov`, whose `means` are measured from the mean of all rows.
+
+    Both covariances are shrunk as in `whiten`. They get the same jitter, so that without shrinkage
+    a direction in which no row varies cancels.
+    """
+    between = means * shares.sqrt()[:, None]
+    ridge = _ridge(cov, shrinkage + jitter, width)
+    extra_ridge = shrinkage * float(between.square().sum()) / width
+    outside = extra_ridge / ridge / (ridge + extra_ridge)
+    between *= math.sqrt(1 - shrinkage)
+    if ridge + extra_ridge > ridge:
+        pooled = (1 - shrinkage) * cov
+        pooled.diagonal().add_(ridge)
+        total = pooled.addmm(between.T, between)
+        total.diagonal().add_(extra_ridge)
+        with suppress(torch.linalg.LinAlgError):  # The two are too alike to subtract.
+            return Ratio(*_square_by_subtracting(pooled, total, means), outside)
+        between = torch.cat([between, math.sqrt(extra_ridge) * torch.eye(len(cov)).to(cov)])
+    whitening = whiten(cov, jitter, shrinkage, width).matrix
+    matrix, means, constants = _square_by_svd(between @ whitening.T, means @ whitening.T)
+    return Ratio(matrix @ whitening, means, constants, outside)
+
+
+def _square_by_subtracting(
+    pooled: Tensor, total: Tensor, means: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With a lower triangle for its matrix."""
+    precision, overall = (torch.linalg.cholesky(c).cholesky_inverse() for c in (pooled, total))
+    matrix = torch.linalg.cholesky((precision - overall).flip(0, 1), upper=True).flip(0, 1)
+    slopes = means @ precision
+    centres = torch.linalg.solve_triangular(matrix, slopes, upper=False, left=False)
+    return matrix, centres.contiguous(), (means * slopes).sum(1) - squared_length(centres)
+
+
+def _square_by_svd(between: Tensor, means: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the covariances `I` and `I + between.T @ between`. The matrix has no more rows."""
+    _, spreads, axes = torch.linalg.svd(between, full_matrices=False)
+    spreads = spreads.clamp_min(1e-12 * (1 + spreads[0]))
+    totals, standardised = (1 + spreads.square()).sqrt(), means @ axes.T / spreads
+    return axes * (spreads / totals)[:, None], standardised * totals, -squared_length(standardised)
 
 
 def checked_whitening(cov: Array, jitter: float) -> Tensor:

@@ -1,6 +1,7 @@
 """Class means and covariances."""
 
 import math
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -8,6 +9,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from lightning_ood.functional.compact import along, are_few, span
 from lightning_ood.functional.numerics import allocate, inner, length, typical
 from lightning_ood.rows import Rows
 from lightning_ood.statistics.base import Statistic, require_room, spread_over
@@ -18,6 +20,9 @@ _PANEL = 256
 @dataclass(eq=False)
 class Moments(Statistic):
     """The count and mean of each class and, if asked for, the covariance about those means.
+
+    While a covariance has few rows for its width, `update` keeps those rows in place of their
+    scatter, and `about` gives the covariance within their span.
 
     Attributes:
         of: Which attribute of the rows to summarise.
@@ -39,6 +44,7 @@ class Moments(Statistic):
         self.origin = torch.empty(0)
         self.offsets = torch.empty(0)
         self.scatter = torch.empty(0)  # Only its upper triangle is kept up to date.
+        self.kept: list[tuple[Tensor, Tensor]] = []  # Rows and labels, until there is a scatter.
         self.usual_reach, self.longest_reach = math.inf, 0.0  # Of the rows, from the origin.
 
     @property
@@ -59,12 +65,8 @@ class Moments(Statistic):
     def covariance(self) -> Tensor:
         """About the class means, over the number of rows: `[D, D]`, or `[C, D, D]` by class."""
         rows = self.counts[:, None, None] if self.spread == "class" else self.counts.sum()
-        return self.scatter.triu().add_(self.scatter.triu(1).mT).div_(rows)
-
-    @property
-    def spread_within(self) -> Tensor:
-        """The trace of the pooled covariance."""
-        return self.scatter.trace() / self.counts.sum()
+        scatter = self._summed()
+        return scatter.triu().add_(scatter.triu(1).mT).div_(rows)
 
     @property
     def total_covariance(self) -> Tensor:
@@ -72,37 +74,73 @@ class Moments(Statistic):
         between = (self.means - self.mean) * (self.counts / self.counts.sum()).sqrt()[:, None]
         return self.covariance.addmm_(between.T, between)
 
+    def about(self, centre: Tensor) -> tuple[Tensor | None, "Moments"]:
+        """Axes that span the rows less `centre`, and the pooled moments of their coordinates.
+
+        With many rows there are no axes, and the coordinates are the columns less `centre`.
+        """
+        axes, pooled = None, copy(self)
+        pooled.spread, pooled.origin, pooled.kept = "pooled", self.origin - centre, []
+        if self.kept:
+            axes = span(torch.cat([values for values, _ in self.kept]).double() - centre)
+            residuals = along(self._residuals()[0], axes)
+            pooled.origin, pooled.offsets = along(pooled.origin, axes), along(self.offsets, axes)
+            pooled.scatter = residuals.T @ residuals
+        elif self.spread == "class":
+            pooled.scatter = self.scatter.sum(0)
+        return axes, pooled
+
+    def of_each_class(self) -> Iterator["Moments"]:
+        """Needs `spread="class"`."""
+        if self.kept:
+            kept = list(_grouped(*map(torch.cat, zip(*self.kept, strict=True))))
+        for place in range(len(self.classes)):
+            part = copy(self)
+            for name in ("classes", "counts", "offsets", "scatter"):
+                setattr(part, name, getattr(self, name)[place : place + 1])
+            if self.kept:
+                values = kept[place][1]
+                part.kept = [(values, part.classes.expand(len(values)))]
+            yield part
+
     def check_size(self, first: Rows) -> None:
         if self.spread and "features" in first:
-            by_class = self.spread == "class" and "labels" in first
-            classes = len(first.labels.unique()) if by_class else 1
-            self._require_room(first.features.shape[1], classes)
+            counts = torch.tensor([len(first)])
+            if self.by == "labels" and "labels" in first:
+                counts = first.labels.unique(return_counts=True)[1]
+            width = first.features.shape[1]
+            self._require_room(width, len(counts), self._few_rows(counts, width))
 
-    def _require_room(self, width: int, classes: int) -> None:
+    def _few_rows(self, counts: Tensor, width: int) -> int | None:
+        """The most rows that a covariance has, if those are few."""
+        rows = int(counts.max() if self.spread == "class" else counts.sum())
+        return rows if are_few(rows, width) else None
+
+    def _require_room(self, width: int, classes: int, few_rows: int | None = None) -> None:
         if self.spread == "class":
             require_room(
-                8 * classes * width**2,
+                8 * classes * width * (few_rows or width),
                 f"A covariance for each of {classes:,} classes over {width:,} features",
                 "Use a detector with one pooled covariance, such as 'mahalanobis'.",
             )
         elif self.spread == "pooled":
             require_room(
-                8 * width**2,
+                8 * width * (few_rows or width),
                 f"A covariance over {width:,} features",
                 "Pool the features, choose a narrower `layer`, or use a detector such as 'knn'.",
             )
 
     def update(self, rows: Rows) -> None:
-        values = getattr(rows, self.of)
+        values, labels = getattr(rows, self.of), rows.labels if self.by else None
         if self.by == "predicted":
-            self.add(values, rows.predicted)
+            labels = rows.predicted
         elif self.by == "correct":
-            if len(right := (rows.predicted == rows.labels).nonzero()[:, 0]):
-                self.add(values.index_select(0, right), rows.labels[right])
-        else:
-            self.add(values, rows.labels if self.by else None)
+            right = (rows.predicted == rows.labels).nonzero()[:, 0]
+            values, labels = values.index_select(0, right), rows.labels[right]
+        if len(values):
+            self.add(values, labels, may_keep=True)
 
-    def add(self, values: Tensor, labels: Tensor | None = None) -> None:
+    def add(self, values: Tensor, labels: Tensor | None = None, may_keep: bool = False) -> None:
         if self.by is None and not self.spread:
             # One pass with no origin, as torch sums a whole column in accurate cascades.
             if not len(self.classes):
@@ -115,17 +153,19 @@ class Moments(Statistic):
             labels = values.new_zeros(len(values), dtype=torch.long)
         classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
         index = self._include(classes, values)
+        if keeps := self._settle_form(index, counts, may_keep):
+            self.kept.append((values.clone(), labels.clone()))
         values, spare = self._from_origin(values)
         sums = values.new_zeros(len(classes), values.shape[1]).index_add_(0, inverse, values)
         offsets = sums.double() / counts[:, None]
         shift, old_share = self._pool(index, counts, offsets)
-        if self.spread:
+        if self.spread and not keeps:
             # About this point, the block's own scatter already includes the means' shift.
             centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
             values -= torch.index_select(centres, 0, inverse, out=spare)
             if values.dtype == torch.float32:  # `inner` wants each column in one piece.
                 values = spare.view(values.T.shape).copy_(values.T).T
-            self._add_scatter(values, index[inverse])
+            self._add_scatter(self.scatter, values, index[inverse])
 
     def _from_origin(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """`values - origin` in a precision that is enough, and spare room of that size."""
@@ -156,11 +196,9 @@ class Moments(Statistic):
     def as_one_class(self) -> "Moments":
         """The same rows without their labels. Needs `spread="class"`."""
         total = Moments(spread="class")
-        for place in range(len(self.classes)):
-            part = copy(self)
-            part.classes = self.classes.new_zeros(1)
-            for name in ("counts", "offsets", "scatter"):
-                setattr(part, name, getattr(self, name)[place : place + 1])
+        for part in self.of_each_class():
+            part.classes = torch.zeros_like(part.classes)
+            part.kept = [(values, torch.zeros_like(labels)) for values, labels in part.kept]
             total.merge(part)
         return total
 
@@ -168,35 +206,66 @@ class Moments(Statistic):
         if not len(other.classes):
             return
         index = self._include(other.classes, other.origin[None])
+        keeps = self._settle_form(index, other.counts, may_keep=bool(other.kept))
         self._note_reach(other.usual_reach, other.longest_reach)
         offsets = other.offsets + (other.origin - self.origin)
         shift, old_share = self._pool(index, other.counts, offsets)
-        if self.spread == "class":
-            self.scatter[index] += other.scatter
+        if keeps:
+            self.kept += other.kept
         elif self.spread:
-            self.scatter += other.scatter
-        if self.spread:
-            self._add_scatter(shift * (old_share * other.counts[:, None]).sqrt(), index)
+            self.scatter[index if self.spread == "class" else ...] += other._summed()
+            shift *= (old_share * other.counts[:, None]).sqrt()
+            self._add_scatter(self.scatter, shift, index)
 
     def _include(self, classes: Tensor, values: Tensor) -> Tensor:
         """Make room for `classes`, and return their rows in the tables."""
         width = values.shape[1]
         known = torch.cat([self.classes.to(classes.device), classes]).unique()
-        self._require_room(width, len(known))
         if not len(self.classes):
             self.origin = typical(values).double()
             if self.of == "probabilities":  # Beside an origin near 1, tiny ones would round away.
                 self.origin.zero_()
             self.classes = known[:0]
             self.counts, self.offsets = self.origin.new_zeros(0), self.origin.new_zeros(0, width)
-            shapes = {None: (0,), "pooled": (width, width), "class": (0, width, width)}
-            self.scatter = self.origin.new_zeros(shapes[self.spread])
         self.counts = spread_over(self.counts, self.classes, known)
         self.offsets = spread_over(self.offsets, self.classes, known)
-        if self.spread == "class":
+        if self.scatter.ndim == 3:
+            self._require_room(width, len(known))
             self.scatter = spread_over(self.scatter, self.classes, known)
         self.classes = known
         return torch.searchsorted(known, classes)
+
+    def _settle_form(self, index: Tensor, counts: Tensor, may_keep: bool) -> bool:
+        """Whether `counts` more rows are to be kept. If not, the scatter is made ready for them."""
+        if not self.spread or self.scatter.ndim > 1:
+            return False
+        width = len(self.origin)
+        few_rows = self._few_rows(self.counts.index_add(0, index, counts.double()), width)
+        if may_keep and few_rows:
+            self._require_room(width, len(self.classes), few_rows)
+            return True
+        self.scatter, self.kept = self._summed(), []
+        return False
+
+    def _summed(self) -> Tensor:
+        """The scatter, which is made from the kept rows if there is none."""
+        if self.scatter.ndim > 1:
+            return self.scatter
+        classes, width = self.offsets.shape
+        self._require_room(width, classes)
+        tables = [classes] if self.spread == "class" else []
+        scatter = self.origin.new_zeros(*tables, width, width)
+        if self.kept:
+            self._add_scatter(scatter, *self._residuals())
+        return scatter
+
+    def _residuals(self) -> tuple[Tensor, Tensor]:
+        """The kept rows less their class means, and the classes' rows in the tables."""
+        values, labels = map(torch.cat, zip(*self.kept, strict=True))
+        values, index = values.double().sub_(self.origin), torch.searchsorted(self.classes, labels)
+        # Means of these very values leave exactly nothing of a class's only row.
+        sums = torch.zeros_like(self.offsets).index_add_(0, index, values)
+        return values.sub_(sums.div_(self.counts[:, None])[index]), index
 
     def _pool(self, index: Tensor, counts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """Pool new class means with the old. Returns new minus old, and the old rows' share."""
@@ -206,14 +275,17 @@ class Moments(Statistic):
         self.offsets[index] = offsets - old_share * shift
         return shift, old_share
 
-    def _add_scatter(self, residuals: Tensor, index: Tensor) -> None:
+    def _add_scatter(self, scatter: Tensor, residuals: Tensor, index: Tensor) -> None:
         if self.spread == "pooled":
-            _add_upper_gram(self.scatter, residuals)
+            _add_upper_gram(scatter, residuals)
             return
-        present, counts = index.unique(return_counts=True)
-        groups = residuals[index.argsort()].split(counts.tolist())
-        for row, group in zip(present.tolist(), groups, strict=True):
-            _add_upper_gram(self.scatter[row], group)
+        for place, group in _grouped(residuals, index):
+            _add_upper_gram(scatter[place], group)
+
+
+def _grouped(values: Tensor, labels: Tensor) -> Iterator[tuple[int, Tensor]]:
+    present, counts = labels.unique(return_counts=True)
+    return zip(present.tolist(), values[labels.argsort()].split(counts.tolist()), strict=True)
 
 
 def _add_upper_gram(total: Tensor, rows: Tensor) -> None:

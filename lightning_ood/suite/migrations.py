@@ -16,6 +16,9 @@ def _from_1(tree: Tree) -> Tree:
         return [{"kind": entry["kind"], "state": entry["attributes"]} for entry in entries]
 
     fit = tree["fit"]
+    for state in (each["attributes"] for each in fit["detectors"]):
+        if state.keys() >= {"centre", "whitening", "offsets", "log_peaks"}:  # `GMM`, or a subclass.
+            state["class_whitening"] = state.pop("whitening")
     mean, names = fit["combination"], [each["attributes"]["name"] for each in fit["detectors"]]
     if mean["weights"] is not None:
         counted = mean["weights"][:, 0] > 0

@@ -33,11 +33,19 @@ def test_large_inputs_that_broke_other_libraries():
 
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
-    [("mahalanobis", (2, 100_000), "74.5 GiB.*Pool"), ("gmm", (1000, 2048), "31.2 GiB.*pooled")],
+    [("mahalanobis", (8300, 16_500), "2.0 GiB.*Pool"), ("gmm", (2100, 2048), "31.2 GiB.*pooled")],
 )
 def test_refuses_at_once_what_cannot_fit(name, shape, message):
+    labels = torch.arange(shape[0]).clamp_max(999)
     with pytest.raises(ValueError, match=message):
-        DetectorSuite([name]).update(torch.ones(shape), torch.arange(shape[0]))
+        DetectorSuite([name]).update(torch.ones(1).expand(shape), labels)
+
+
+def test_refuses_a_stream_once_its_rows_are_too_many_to_keep():
+    suite, rows = DetectorSuite(["gmm"]), torch.ones(2560, 1024)
+    suite.update(rows, torch.arange(2560) % 1000)
+    with pytest.raises(ValueError, match=r"7.8 GiB.*pooled"):
+        suite.update(rows, torch.zeros(2560, dtype=torch.long))
 
 
 @pytest.mark.parametrize("gap", [20, 60])

@@ -123,7 +123,7 @@ def test_a_flat_input_may_turn_out_to_be_a_series_of_any_length():
 def test_a_wide_stage_is_capped():
     layers = nn.Conv2d(3, 1500, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     guard = guard_on(nn.Sequential(*layers, nn.Linear(1500, 8), nn.Linear(8, 3)), images(100, 4))
-    assert guard.suite.detectors[f"shift_{views_of(guard)[1]}"].whitening.shape == (512, 512)
+    assert guard.suite.detectors[f"shift_{views_of(guard)[1]}"].centre.shape == (512,)
 
 
 @pytest.mark.parametrize("last", [nn.LayerNorm(16), nn.Tanh()])

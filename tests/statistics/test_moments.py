@@ -37,3 +37,20 @@ def test_marginals_match_scipy():
     expected = [stats.kurtosis(group[:, 1:], fisher=False) for group in groups]
     np.testing.assert_allclose(marginals.kurtoses[:, 1:], expected, rtol=1e-7)
     assert not marginals.variances[:, 0].any()
+
+
+@pytest.mark.parametrize("count", [9, 20, 21, 60, 61, 200])
+@pytest.mark.parametrize("spread", ["pooled", "class"])
+def test_few_rows_are_kept_in_place_of_their_scatter(count, spread):
+    x, labels = torch.randn(count, 40) + 100, 5 * (torch.arange(count) % 3)
+    moments = filled(lambda: Moments(spread=spread), Rows(features=x, labels=labels), size=4)
+    few = count <= (20 if spread == "pooled" else 60)
+    assert (bool(moments.kept), bool(moments.scatter.numel())) == (few, not few)
+    groups = [x[labels == label].double().numpy() for label in (0, 5, 10)]
+    expected = [np.cov(group.T, bias=True) for group in groups]
+    if spread == "pooled":
+        expected = np.average(expected, 0, [len(group) for group in groups])
+    else:
+        total = np.cov(x.double().T, bias=True)
+        np.testing.assert_allclose(moments.as_one_class().covariance[0], total, atol=1e-10)
+    np.testing.assert_allclose(moments.covariance, expected, atol=1e-10)

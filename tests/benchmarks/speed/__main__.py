@@ -12,19 +12,21 @@ import warnings
 
 import torch
 
-from tests.benchmarks.speed import detectors, metrics, suite, trainer
+from tests.benchmarks.speed import detectors, metrics, suite, trainer, wide
 from tests.benchmarks.speed.timing import COLUMNS, heading
 
 SECTIONS = {
     "mahalanobis": suite.mahalanobis,
     "neighbours": suite.neighbours,
     "default": suite.default,
+    "wide": wide.run,
     "ranking": metrics.ranking,
     "scores": metrics.scores,
     "credibility": metrics.credibility,
     "trainer": trainer.run,
     "detectors": detectors.run,
 }
+OWN_COLUMNS = {detectors.run: detectors.COLUMNS, wide.run: wide.COLUMNS}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
@@ -36,5 +38,5 @@ with torch.no_grad():
     for section in [SECTIONS[name] for name in args.sections or SECTIONS]:
         torch.manual_seed(0)
         print(f"\n## {section.__doc__}\n")
-        heading(detectors.COLUMNS if section is detectors.run else COLUMNS)
+        heading(OWN_COLUMNS.get(section, COLUMNS))
         section(args.device)
