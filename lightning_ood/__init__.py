@@ -1,28 +1,29 @@
 """Out-of-distribution detection for PyTorch. A higher score always means more OOD."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_ood.checks import NotFittedError, NotHeldOutError
 from lightning_ood.credibility import CredibilityProfile, CredibilityResult
-from lightning_ood.engine.guarded import GuardedModel
-from lightning_ood.metrics import (
-    AUGRC,
-    AURC,
-    OODAUROC,
-    Credibility,
-    EntropyScore,
-    FPRAtTPR,
-    KernelDensityScore,
-    MahalanobisDistance,
-    OODAveragePrecision,
-    RejectionPolicy,
-    RiskCoverageCurve,
-    TypicalityScore,
-)
+from lightning_ood.serving.guard import GuardedModel
 from lightning_ood.suite import DetectorSuite
 
 if TYPE_CHECKING:
     from lightning_ood.callback import OODCallback
+    from lightning_ood.metrics import (
+        AUGRC,
+        AURC,
+        OODAUROC,
+        Credibility,
+        EntropyScore,
+        FPRAtTPR,
+        KernelDensityScore,
+        MahalanobisDistance,
+        OODAveragePrecision,
+        RejectionPolicy,
+        RiskCoverageCurve,
+        TypicalityScore,
+    )
 
 __all__ = [
     "AUGRC",
@@ -48,9 +49,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Lightning is imported only for the callback, which serving does not need."""
-    if name != "OODCallback":
+    """Lightning and torchmetrics take seconds to import, and serving needs neither."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from lightning_ood.callback import OODCallback
+    package = "callback" if name == "OODCallback" else "metrics"
+    return getattr(import_module(f"{__name__}.{package}"), name)
 
-    return OODCallback
+
+def __dir__() -> list[str]:
+    return __all__

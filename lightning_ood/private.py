@@ -1,11 +1,11 @@
 """Every private name of torch and Lightning that the package reads. Check it when they upgrade."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import _register_namedtuple
 
 
 def changes_to(tensor: Tensor) -> int:
@@ -28,9 +28,9 @@ def is_compiled(model: nn.Module) -> bool:
     return any(getattr(part, mark, None) is not None for part in model.modules() for mark in marks)
 
 
-def allow_in_exports(kind: Any, name: str) -> None:
-    """`torch.export.save` refuses a named tuple that has not been registered."""
-    _register_namedtuple(kind, serialized_type_name=name)
+def traced_as_in_export(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` runs it to find its graph, and does not read its code. Public from 2.14."""
+    return torch._dynamo.nonstrict_trace(function)
 
 
 def own_batch_sampler(batch_sampler: Any) -> Any:

@@ -115,9 +115,9 @@ def fit(*callbacks, model=None, **options):
     return fitter, model
 
 
-def by_hand(model, detectors=None, train=TRAIN, val=VAL):
+def by_hand(model, detectors=None, train=TRAIN, val=VAL, **options):
     """The suite that the callback should arrive at, made without Lightning."""
-    suite = DetectorSuite(detectors or CHECKED)
+    suite = DetectorSuite(detectors or CHECKED, **options)
     suite.fit(model.features(train[0]), train[1], head=model.net[-1])
     return suite.calibrate(model.features(val[0]))
 

@@ -1,10 +1,9 @@
 """What the training data alone tells of a model's credibility."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_ood.checks import Array, require_choice, require_count, require_positive
@@ -18,9 +17,11 @@ from lightning_ood.functional.credibility import (
     multivariate_credibility,
 )
 from lightning_ood.functional.numerics import exact
-from lightning_ood.plots.credibility import choose_classes, heatmaps_figure
 from lightning_ood.rows import Head
 from lightning_ood.statistics.marginals import Marginals
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class CredibilityProfile:
@@ -199,8 +200,12 @@ class CredibilityProfile:
         ]
         return means, stds, torch.stack(surfaces).unflatten(0, (-1, points))
 
-    def plot_heatmap(self, mean_max: float = 5, std_max: float = 5, classes: Any = None) -> Figure:
+    def plot_heatmap(
+        self, mean_max: float = 5, std_max: float = 5, classes: Any = None
+    ) -> "Figure":
         """Heat maps of `classes`: by default all, or of many the ten of lowest and highest VUS."""
+        from lightning_ood.plots.credibility import choose_classes, heatmaps_figure
+
         volumes = self.vus(mean_max, std_max)
         rows = choose_classes(volumes.per_class) if classes is None else self.positions(classes)
         names = [self.class_names[row] for row in rows]

@@ -6,16 +6,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_ood.checks import require_count, require_positive
 from lightning_ood.credibility.model import FLOOR, ByClass, Model
 from lightning_ood.functional.credibility import Gaussians, highest_peaks
 from lightning_ood.functional.numerics import exact
-from lightning_ood.plots.credibility import choose_classes, curves_figure, losses_figure
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from lightning_ood.credibility.profile import CredibilityProfile
 
 
@@ -138,8 +138,10 @@ class CredibilityResult:
         bounds = math.log(min(FLOOR, eps)), math.log(eps)
         return model.by_class(highest_peaks(terms, peaks, bend, *bounds))
 
-    def plot_curves(self, eps: float = 5) -> Figure:
+    def plot_curves(self, eps: float = 5) -> "Figure":
         """Both curves, for all classes or, of many, the ten with the lowest and highest scores."""
+        from lightning_ood.plots.credibility import choose_classes, curves_figure
+
         rows = choose_classes(self.score.per_class)
         means, stds = self._grid(-eps, eps, 201), self._grid(0, eps, 202)[1:]
         index = torch.tensor(rows, device=means.device)[:, None]
@@ -150,8 +152,10 @@ class CredibilityResult:
         names = [self.class_names[row] for row in rows]
         return curves_figure(curves, names, len(self.classes), float(self.score.overall))
 
-    def plot_features(self, count: int = 15) -> Figure:
+    def plot_features(self, count: int = 15) -> "Figure":
         """The features and classes that cost the score most."""
+        from lightning_ood.plots.credibility import losses_figure
+
         return losses_figure(self.worst_features(count), self.worst_classes(count))
 
     def _cells(self, index: Tensor | slice, points: Tensor, over_mean: bool) -> Tensor:

@@ -25,7 +25,7 @@ def calibrate(
     scored, fit = score_source(engine, fitted, source), fit_of(fitted.suite)
     with distributed.together():
         try:
-            table = _usable(scored.known, bool(fit.tuned))
+            table = usable(scored.known, bool(fit.tuned))
             fit = fit.calibrated(table.scores, table.outputs)
         except NotHeldOutError as error:  # The scores are still good.
             warnings.warn(f"{error} Until then, nothing can be flagged.", stacklevel=2)
@@ -33,7 +33,7 @@ def calibrate(
     return Fitted(with_fit(fitted.suite, fit), fitted.reader, (source, whole))
 
 
-def _usable(results: DatasetResults, needs_labels: bool) -> RowResults:
+def usable(results: DatasetResults, needs_labels: bool) -> RowResults:
     table = results.table if len(results) else None
     if table is not None and table.targets is not None:
         table = table[table.targets.judged if needs_labels else ~table.targets.unknown]

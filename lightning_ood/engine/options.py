@@ -30,13 +30,16 @@ class Options:
     ood_label: float | None = None
     ignore_index: int = -100
     alpha: float | None = None
+    per_class: bool | None = None
+    confidence: float | None = None
     feature_importance: Any = None
     max_reference_rows: int | str | None = None
     max_stream_rows: int = 100_000
 
     def __post_init__(self) -> None:
-        if self.alpha is not None:
-            require_fraction(self.alpha, "alpha", closed=False)
+        for name in ("alpha", "confidence"):
+            if getattr(self, name) is not None:
+                require_fraction(getattr(self, name), name, closed=False)
         require_count(self.max_stream_rows, "max_stream_rows")
         if self.max_reference_rows not in (None, "all"):
             require_count(cast(int, self.max_reference_rows), "max_reference_rows")

@@ -3,22 +3,20 @@
 import math
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
-from scipy.special import comb
-from scipy.stats import ks_2samp, kstwo
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_labels, as_matrix, as_scores
 from lightning_ood.functional.dependence import repetition, serial_dependence
 from lightning_ood.functional.entropy import two_sided
-from lightning_ood.functional.numerics import exact, sort
+from lightning_ood.functional.numerics import count_below, exact, sort
 from lightning_ood.functional.ties import snapped
 
 
 def p_value_among(scores: Tensor, sorted_calibration: Tensor) -> Tensor:
     count = len(sorted_calibration)
-    lower = torch.searchsorted(sorted_calibration, scores.contiguous())
+    lower = count_below(sorted_calibration, scores)
     return (1 + count - lower).double() / (count + 1)
 
 
@@ -65,10 +63,13 @@ def drift_among(scores: Tensor, calibration: Tensor, dependence: float, ties: Te
     n = round(len(new) / max(serial_dependence(new, dependence), repetition(raw, old)))
     m = round(len(old) / max(dependence, repetition(old, raw)))
     independent = (n, m) == (len(new), len(old))
-    test = ks_2samp(new, old, method="exact" if independent and n * m <= 4e6 else "asymp")
+    test = scipy.stats.ks_2samp(
+        new, old, method="exact" if independent and n * m <= 4e6 else "asymp"
+    )
     p_value = test.pvalue
     if not independent:  # No result is rarer than two sets that lie wholly apart.
-        p_value = max(kstwo.sf(test.statistic, max(round(n * m / (n + m)), 1)), 2 / comb(n + m, n))
+        p_value = scipy.stats.kstwo.sf(test.statistic, max(round(n * m / (n + m)), 1))
+        p_value = max(p_value, 2 / scipy.special.comb(n + m, n))
     return torch.tensor(p_value, dtype=torch.float64, device=scores.device)
 
 
@@ -86,4 +87,4 @@ def fit_temperature(logits: Array, labels: Array) -> float:
     def loss(log_temperature: float) -> float:
         return float(torch.nn.functional.cross_entropy(logits / math.exp(log_temperature), labels))
 
-    return math.exp(minimize_scalar(loss, bounds=(math.log(0.05), math.log(100))).x)
+    return math.exp(scipy.optimize.minimize_scalar(loss, bounds=(math.log(0.05), math.log(100))).x)

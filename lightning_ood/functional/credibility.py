@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import exp1
 from torch import Tensor
 
 from lightning_ood.functional.numerics import tiles
@@ -113,7 +113,8 @@ class Reverse(Direction):
 
     def area_over_std(self, train: Gaussians, mean: Tensor, bound: float) -> Tensor:
         lower = (self.best_std(train, mean) / bound) ** 2 / 2
-        return math.sqrt(math.e) / 2 * train.std * lower.new_tensor(exp1(lower.cpu().numpy()))
+        integral = lower.new_tensor(scipy.special.exp1(lower.cpu().numpy()))
+        return math.sqrt(math.e) / 2 * train.std * integral
 
     def volume(self, train: Gaussians, mean_max: float, std_max: float) -> Tensor:
         # Gauss-Legendre over the log of the deviation, in which narrow features are smooth too.

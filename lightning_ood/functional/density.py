@@ -3,8 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_finite, as_matrix, require_choice, require_positive
@@ -81,7 +81,7 @@ def choose_bandwidth(centred: Tensor, bandwidth: Bandwidth) -> float:
         likelihood = _logsumexp_(distances * (-math.exp(-2 * log_width) / 2)).double().mean()
         return width * log_width - float(likelihood)
 
-    best = minimize_scalar(loss, bounds=(-12, 2), options={"xatol": 1e-3})
+    best = scipy.optimize.minimize_scalar(loss, bounds=(-12, 2), options={"xatol": 1e-3})
     return deviation * math.exp(best.x)
 
 

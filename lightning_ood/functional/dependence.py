@@ -4,8 +4,7 @@ Each estimate is exactly 1 unless the scores show dependence at a significance o
 """
 
 import numpy as np
-from scipy.signal import correlate
-from scipy.stats import binom, rankdata
+import scipy
 
 _NEIGHBOURS = 32
 
@@ -18,7 +17,7 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
     count = len(scores)
     if count < 8 or (scores[1:] >= scores[:-1]).all() or (scores[1:] <= scores[:-1]).all():
         return 1.0  # Sorted scores have lost their order.
-    ranks = rankdata(scores) - (count + 1) / 2
+    ranks = scipy.stats.rankdata(scores) - (count + 1) / 2
     significance = ranks[1:] @ ranks[:-1] / (ranks @ ranks) * count**0.5
     least = min(expected, count) if significance > 1 else 1.0
     # Independent rows that are sorted by class or source are no nearer to the next row than to one
@@ -43,7 +42,7 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
 
 def _correlation_time(centred: np.ndarray) -> float:
     """The sum of the autocorrelations over all lags, up to the first that is not positive."""
-    covariances = correlate(centred, centred, method="fft")[len(centred) - 1 :]
+    covariances = scipy.signal.correlate(centred, centred, method="fft")[len(centred) - 1 :]
     lags = (covariances <= 0).argmax()
     return float(2 * covariances[:lags].sum() / covariances[0] - 1) if lags else 1.0
 
@@ -58,7 +57,7 @@ def repetition(scores: np.ndarray, others: np.ndarray) -> float:
     usual = np.convolve(totals, np.full(_NEIGHBOURS, 1 / _NEIGHBOURS), "valid")
     # About a tenth of independent scores lie this near to the next, whatever their distribution.
     linked = gaps <= 0.1 * np.minimum(usual[: len(gaps)], usual[-len(gaps) :])
-    if binom.sf(linked.sum() - 1, len(gaps), 0.12) > 1e-3:
+    if scipy.stats.binom.sf(linked.sum() - 1, len(gaps), 0.12) > 1e-3:
         return 1.0
     if max(np.isin(scores, others).mean(), np.isin(others, scores).mean()) > linked.mean() / 4:
         return 1.0

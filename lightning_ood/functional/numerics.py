@@ -1,5 +1,6 @@
 """Full-precision arithmetic in bounded memory, whatever the caller has switched on."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -62,6 +63,10 @@ def _ieee_products() -> Iterator[None]:
 @contextmanager
 def exact() -> Iterator[None]:
     """Switch off autocast and TF32, which lose digits, and inference mode, which freezes state."""
+    if torch.compiler.is_compiling():  # A graph can record autocast, but no other setting.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+        return
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
@@ -79,7 +84,7 @@ def inner(rows: Tensor, others: Tensor, offset: Tensor | None = None) -> Tensor:
     wherever there is any, while the MKL behind `@` does so on Intel alone: twice as fast on AMD.
     """
     if (
-        torch.compiler.is_exporting()
+        torch.compiler.is_compiling()
         or not (rows.is_cpu and rows.dtype == torch.float32)
         or not len(rows)
         or max(rows.shape[0], 8) * others.numel() < 2**23
@@ -109,7 +114,7 @@ def allocate(like: Tensor, rows: int) -> Tensor:
 
 def tiles(rows: int, cost: int, budget: int = TILE) -> list[slice]:
     """Slices over `rows` that each fit the budget, when one row takes `cost` elements."""
-    if torch.compiler.is_exporting():  # A loop would fix the batch size in the graph.
+    if torch.compiler.is_compiling():  # A loop would fix the batch size in the graph.
         return [slice(None)]
     step = max(1, budget // max(1, cost))
     return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
@@ -122,6 +127,22 @@ def sort(values: Tensor) -> Tensor:
     too, which the ties that a ReLU leaves can slow twentyfold.
     """
     return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+
+def count_below(ordered: Tensor, values: Tensor) -> Tensor:
+    """How many of `ordered` are less than each value: a vector, or one for each row of `values`."""
+    if not torch.compiler.is_compiling():
+        return torch.searchsorted(ordered, values.contiguous())
+    # ONNX has no search. Finding the block first takes two square roots of the comparisons.
+    count = ordered.shape[-1]
+    if ordered.ndim > 1 or count <= 256:
+        return (ordered[..., None, :] < values[..., None]).sum(-1)
+    size = math.isqrt(count)
+    starts = ((ordered[size - 1 :: size] < values[..., None]).sum(-1) * size).clamp_max(
+        count - size
+    )
+    block = ordered[starts[..., None] + torch.arange(size, device=ordered.device)]
+    return starts + (block < values[..., None]).sum(-1)
 
 
 def argsort(values: Tensor) -> Tensor:
@@ -152,7 +173,7 @@ def logsumexp(rows: Tensor) -> Tensor:
 
 def largest(rows: Tensor, count: int) -> Tensor:
     """Each row's `count` largest values, in no particular order."""
-    if not rows.is_cpu or torch.compiler.is_exporting():
+    if not rows.is_cpu or torch.compiler.is_compiling():
         return rows.topk(count, sorted=False).values
     return sort(rows)[:, -count:]
 

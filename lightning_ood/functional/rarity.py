@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_ood.functional.numerics import count_below
+
 _KNOTS = 64
 _TAIL = 0.1
 
@@ -40,7 +42,7 @@ class Rarity(NamedTuple):
 
         Past the last knot the tail is exponential or, if heavy, generalised Pareto with shape 1/4.
         """
-        upper = torch.searchsorted(self.knots, scores.contiguous()).clamp(1, _KNOTS - 1)
+        upper = count_below(self.knots, scores).clamp(1, _KNOTS - 1)
         low, high = self.knots.gather(1, upper - 1), self.knots.gather(1, upper)
         share = ((scores - low) / (high - low)).clamp(0, 1)
         excess = (scores - self.knots[:, -1:]).clamp_min(0) / self.scales

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ood.functional.numerics import count_below
+
 _ROUNDINGS = 1e-4, 1e-5, 1e-6
 """How far a score may move between batches, as a share of the scores' scale. The first is used
 that keeps unequal scores apart."""
@@ -41,7 +43,5 @@ def snapped(scores: Tensor, ties: Tensor) -> Tensor:
     if not ties.shape[1]:
         return scores
     low, high, value = ties
-    place = torch.searchsorted(high, scores.contiguous()).clamp_max(ties.shape[1] - 1)
-    return torch.where(
-        (low.take(place) <= scores) & (scores <= high.take(place)), value.take(place), scores
-    )
+    place = count_below(high, scores).clamp_max(ties.shape[1] - 1)
+    return torch.where((low[place] <= scores) & (scores <= high[place]), value[place], scores)

@@ -1,12 +1,16 @@
 """Checking that a suite belongs to a model."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import nn
 
 from lightning_ood.model.hints import Hints
-from lightning_ood.model.hooks import submodules
+from lightning_ood.model.hooks import ancestors, submodules
 from lightning_ood.model.layout import Layout
-from lightning_ood.model.weights import differences, fingerprint
+from lightning_ood.model.weights import differences, fingerprint, under
 from lightning_ood.private import plain_name
 from lightning_ood.rows import Head
 from lightning_ood.suite.suite import DetectorSuite, fit_of
@@ -30,8 +34,61 @@ def require_same_weights(model: nn.Module, suite: DetectorSuite) -> None:
     if found:
         raise ValueError(
             f"The suite was fitted on other weights than this model's: {found}. Load the "
-            "checkpoint that it was saved beside, or fit it again on these weights."
+            "checkpoint that it was saved beside, or fit it again on these weights. To serve them "
+            "merged, fused or quantised, give `GuardedModel` some `calibration_data=`."
         )
+
+
+def layout_in(model: nn.Module, suite: DetectorSuite, hints: Hints) -> Layout:
+    """Where to read a model with the suite's weights: the fitted one, a part or a wrapper of it."""
+    if (layout := saved_layout(suite)) is None or suite.provenance is None:
+        require_same_weights(model, suite)
+        return layout_by_hints(model, suite, hints)
+    saved, own = suite.provenance["weights"], fingerprint(model)
+    if not differences(saved, own):
+        return layout
+    # A module that the suite reads lies in the part, which tells a network from its moving average.
+    for inner in layout.route:
+        if own and not differences(under(inner, saved), own):
+            return renamed(layout, partial(_without_prefix, inner))
+    for outer in submodules(model):
+        if saved and not differences(saved, under(outer, own)):
+            inside = renamed(layout, partial(_with_prefix, outer))
+            return replace(inside, called="")
+    require_same_weights(model, suite)
+    return layout
+
+
+def _with_prefix(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}".rstrip(".")
+
+
+def _without_prefix(prefix: str, name: str) -> str | None:
+    return name.removeprefix(prefix).removeprefix(".") if prefix in ancestors(name) else None
+
+
+def renamed(layout: Layout, rename: Callable[[str], str | None]) -> Layout:
+    """For a model in which the modules have other names. None stands for one that it lacks."""
+
+    def new(name: str) -> str:
+        if (found := rename(name)) is None:
+            raise ValueError(
+                f"The suite reads {name or 'the outer module'!r}, which this model lacks. Guard "
+                "the module that it was fitted on, or pass `calibration_data=` to do without."
+            )
+        return found
+
+    return replace(
+        layout,
+        heads=[(new(name), call) for name, call in layout.heads],
+        calls={new(name): count for name, count in layout.calls.items()},
+        layer=None if layout.layer is None else new(layout.layer),
+        source=None if layout.source is None else rename(layout.source),
+        entries=[found for found in map(rename, layout.entries) if found is not None],
+        views={key: replace(v, module=new(v.module)) for key, v in layout.views.items()},
+        padding=layout.padding and replace(layout.padding, module=new(layout.padding.module)),
+        called=rename(layout.called) or "",
+    )
 
 
 def _head_of(model: nn.Module, suite: DetectorSuite) -> list[str]:
@@ -53,10 +110,8 @@ def _head_of(model: nn.Module, suite: DetectorSuite) -> list[str]:
     return []
 
 
-def layout_without_data(model: nn.Module, suite: DetectorSuite, hints: Hints) -> Layout:
-    """The saved layout, or one from the hints or the layer that has the suite's head."""
-    if layout := saved_layout(suite):
-        return layout
+def layout_by_hints(model: nn.Module, suite: DetectorSuite, hints: Hints) -> Layout:
+    """For a suite that was fitted by hand: from the hints, or the layer that has its head."""
     fit = fit_of(suite)
     if fit.example.views:
         raise ValueError(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -96,7 +96,7 @@ class Recording:
     def __enter__(self) -> Self:
         self._thread = threading.get_ident()
         # Outside the compiler's sight, so that a hook cannot be traced into the user's graph.
-        keep = Recording._keep if torch.compiler.is_exporting() else _keep_eagerly
+        keep = Recording._keep if torch.compiler.is_compiling() else _keep_eagerly()
         with _registering:  # torch numbers its hooks with an unguarded counter.
             self._handles = [
                 (
@@ -117,7 +117,15 @@ class Recording:
         self, key: Any, _: nn.Module, args: tuple, kwargs: Any = None, output: Any = None
     ) -> None:
         if threading.get_ident() == self._thread:
+            args, output = tuple(map(_dequantised, args)), _dequantised(output)
             self.kept[key].append(self._taps[key][1](args, kwargs, output))
 
 
-_keep_eagerly = torch.compiler.disable(Recording._keep)
+@cache
+def _keep_eagerly() -> Callable[..., None]:
+    """Made on first use, as it imports the compiler."""
+    return torch.compiler.disable(Recording._keep)
+
+
+def _dequantised(value: Any) -> Any:
+    return value.dequantize() if isinstance(value, torch.Tensor) and value.is_quantized else value

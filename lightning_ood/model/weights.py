@@ -58,6 +58,12 @@ def differences(saved: Mapping[str, str], current: Fingerprint) -> list[str]:
     return changed + [name for name in saved if name not in current]
 
 
+def under(prefix: str, whole: Fingerprint) -> Fingerprint:
+    """That of the submodule of this name."""
+    start = f"{prefix}." if prefix else ""
+    return {name.removeprefix(start): d for name, d in whole.items() if name.startswith(start)}
+
+
 def are_among(saved: Mapping[str, str], values: Mapping[str, Tensor]) -> bool:
     """Whether a checkpoint's values, which may leave out frozen ones, are these weights."""
     shared = [name for name in reversed(list(saved)) if name in values]  # The head differs first.

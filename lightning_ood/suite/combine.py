@@ -55,7 +55,7 @@ class MeanOfScores(Combiner):
         low, median, high, tail = scores.quantile(levels, dim=1, keepdim=True)
         # Quartiles ignore outliers, but collapse under ties and would let that detector rule.
         scales = torch.maximum((high - low) / 1.349, scores.std(1, keepdim=True) / 4)
-        scales = scales.maximum(_least_spreads(detectors, scores))
+        scales = scales.maximum(least_spreads(detectors, scores))
         influence = scores.new_tensor([[detector.influence] for detector in detectors])
         tail_only = scores.new_tensor([[detector.tail_only] for detector in detectors]).bool()
         self.centres = torch.where(tail_only, tail, median)
@@ -90,9 +90,7 @@ class SumOfEvidence(Combiner):
     name = "evidence"
 
     def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
-        shift = [
-            (each.evidence or (SHIFT if each.view else NOVELTY)) == SHIFT for each in detectors
-        ]
+        shift = [kind_of(each) == SHIFT for each in detectors]
         self.kinds = [kind for kind in (NOVELTY, SHIFT) if (kind == SHIFT) in shift]
         influence = scores.new_tensor([each.influence for each in detectors])
         members = [scores.new_tensor(shift) == (kind == SHIFT) for kind in self.kinds]
@@ -100,7 +98,7 @@ class SumOfEvidence(Combiner):
         self.thresholds = scores.new_tensor([[each.tail_only] for each in detectors]) * math.log(
             100
         )
-        self.of_detectors = list(Rarity.fit(scores, _least_spreads(detectors, scores)))
+        self.of_detectors = list(Rarity.fit(scores, least_spreads(detectors, scores)))
         # On discrete data the evidence may not vary at all.
         least = 0.01 * self.weights.amax(1, keepdim=True).clamp_max(1)
         self.of_kinds = list(Rarity.fit(self._by_kind(scores), least))
@@ -127,7 +125,12 @@ class SumOfEvidence(Combiner):
         )
 
 
-def _least_spreads(detectors: Sequence[Detector], like: Tensor) -> Tensor:
+def kind_of(detector: Detector) -> str:
+    """Whether its score is evidence of novelty or of shift."""
+    return detector.evidence or (SHIFT if detector.view else NOVELTY)
+
+
+def least_spreads(detectors: Sequence[Detector], like: Tensor) -> Tensor:
     return like.new_tensor([[each.least_spread] for each in detectors])
 
 

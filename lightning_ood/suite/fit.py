@@ -6,16 +6,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_ood.checks import NotFittedError, require_choice, require_fraction
+from lightning_ood.checks import NotFittedError, require_choice
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.detectors.logits import Tempered
 from lightning_ood.functional.calibration import drift_among, fit_temperature, p_value_among
 from lightning_ood.functional.dependence import serial_dependence
+from lightning_ood.functional.guarantees import (
+    class_keys,
+    p_value_in_class,
+)
 from lightning_ood.functional.numerics import exact, sort
 from lightning_ood.functional.ties import find_ties, snapped
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import moved
+from lightning_ood.statistics.reference import HOLDOUT
 from lightning_ood.statistics.seen import Seen, held_out
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.detect import Scores, detect, per_row
@@ -28,6 +33,8 @@ class Traits(NamedTuple):
     """How many rows, in the order they came in, were worth one independent row."""
     ties: Tensor
     """As `find_ties` gives them."""
+    by_class: Tensor | None = None
+    """The rows' sorted `class_keys`, where p-values are taken within each predicted class."""
 
     @classmethod
     def of(cls, scores: Tensor, least_scale: float) -> "Traits":
@@ -123,26 +130,39 @@ class Fit(NamedTuple):
         return moved(scores | joined, rows.device)
 
     @exact()
-    def calibrated(self, scores: Mapping[str, Tensor], rows: Rows | None) -> "Fit":
+    def calibrated(
+        self,
+        scores: Mapping[str, Tensor],
+        rows: Rows | None,
+        predicted: Tensor | None = None,
+        relearn: bool = False,
+    ) -> "Fit":
         """On one score a row, in the data's order, less any rows that the reference held.
 
         `rows` has their hashes or values, and their logits and labels if there is a temperature.
+        With `predicted` classes, p-values are taken within each of those. To `relearn` the
+        combiner, as after a change of the scores' scales, takes up to half of the rows.
         """
         fit, table = self, moved(dict(scores), self.device)
         rows = Rows() if rows is None else rows
+        classes = moved(predicted, self.device)
         if rows.columns and not (usable := held_out(rows, self.seen)).all():
             rows = rows[usable.to(rows.device)]
-            table = {name: each[usable.to(self.device)] for name, each in table.items()}
-        if self.tuned:
-            fit, table = self._tempered(table, rows.to(self.device).with_logits(self.head))
+            table, classes = _among(usable.to(self.device), table, classes)
+        if self.tuned or relearn:
+            spent, kept = split_off(len(table[COMBINED]), self.device)
+            if self.tuned:
+                fit = self._tempered(table, rows.to(self.device).with_logits(self.head), spent)
+            fit = fit._recombined(_among(spent, table, None)[0])
+            table, classes = _among(kept, {n: table[n] for n in fit.detectors}, classes)
         if fit.fallback is not None:
             plain = fit.without_views()
             own = {name: table[name] for name in plain.detectors}
-            plain = plain._summarising(own | plain.combiner(own))
+            plain = plain._summarising(own | plain.combiner(own), classes)
             fit = fit._replace(fallback=(plain.combiner, plain.calibration, plain.traits))
-        return fit._summarising(table)
+        return fit._summarising(table, classes)
 
-    def _summarising(self, table: Scores) -> "Fit":
+    def _summarising(self, table: Scores, classes: Tensor | None) -> "Fit":
         # A tie at 0 says nothing of its own scale. Joined scores are standardised, but one is not.
         scales = {name: 50 * each.least_spread for name, each in self.detectors.items()}
         joined = scales[self.combiner.names[0]] if len(self.combiner.names) == 1 else 1.0
@@ -150,7 +170,12 @@ class Fit(NamedTuple):
         if not self.example.task.dense:
             table = table | self._replace(traits=traits)._join(table)
         traits |= {name: Traits.of(s, joined) for name, s in table.items() if name not in traits}
-        calibration = {name: sort(snapped(s, traits[name].ties)) for name, s in table.items()}
+        table = {name: snapped(scores, traits[name].ties) for name, scores in table.items()}
+        calibration = {name: sort(scores) for name, scores in table.items()}
+        if classes is not None:
+            for name, scores in table.items():
+                keys = sort(class_keys(scores, calibration[name], classes))
+                traits[name] = traits[name]._replace(by_class=keys)
         return self._replace(calibration=calibration, traits=traits)
 
     def _join(self, scores: Scores) -> Scores:
@@ -159,24 +184,29 @@ class Fit(NamedTuple):
             scores = {n: snapped(scores[n], self.traits[n].ties) for n in self.combiner.names}
         return self.combiner(scores)
 
-    def _tempered(self, scores: Scores, rows: Rows) -> tuple["Fit", Scores]:
-        """Fit temperatures on half of the calibration rows. Returns the other half's scores."""
+    def _recombined(self, scores: Scores) -> "Fit":
+        def relearned(rule: Combiner, detectors: dict[str, Detector]) -> Combiner:
+            counted = {name: scores[name] for name in rule.names if name in detectors}
+            return fit_combiner(rule, detectors.values(), counted, self.device)
+
+        fit = self._replace(combiner=relearned(self.combiner, self.detectors))
+        if self.fallback is None:
+            return fit
+        plain = self.without_views()
+        return fit._replace(fallback=(relearned(plain.combiner, plain.detectors), {}, {}))
+
+    def _tempered(self, scores: Scores, rows: Rows, spent: Tensor) -> "Fit":
+        """With temperatures fitted on the rows at `spent`. It updates `scores` to match."""
         if "labels" not in rows or not rows.task.softmax or len(rows) < 8:
             raise ValueError(
                 f"{self.tuned[0].name!r} has `fit_temperature=True`, which needs a classifier and "
                 "8 or more calibration rows with `labels`."
             )
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        tuning, kept = (half.sort().values for half in order.to(self.device).chunk(2))
         fit = self.to(self.device)
         for detector in fit.tuned:
-            detector.temperature = fit_temperature(rows.logits[tuning], rows.labels[tuning])
+            detector.temperature = fit_temperature(rows.logits[spent], rows.labels[spent])
             scores[detector.name] = detector.score(rows).float()
-        # A new temperature changes a score's scale.
-        trial = {name: scores[name][tuning] for name in fit.combiner.names}
-        combiner = fit_combiner(fit.combiner, fit.detectors.values(), trial, self.device)
-        scores = {name: scores[name][kept] for name in fit.detectors}
-        return fit._replace(combiner=combiner), scores | combiner(scores)
+        return fit
 
     def calibration_of(self, name: str) -> Tensor:
         require_choice(name, "detector", self.calibration or [*self.detectors, COMBINED])
@@ -187,28 +217,50 @@ class Fit(NamedTuple):
             )
         return self.calibration[name]
 
-    def p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
-        calibration = self.calibration_of(name)
-        own = snapped(scores.to(calibration), self.traits[name].ties)
-        return p_value_among(own, calibration).to(scores.device)
+    @property
+    def per_class(self) -> bool:
+        return any(each.by_class is not None for each in self.traits.values())
+
+    def require_classes(self) -> None:
+        task = self.example.task
+        if "logits" not in self.example or not task.softmax or task.dense:
+            raise ValueError(
+                "`per_class` needs one predicted class for each row: a multiclass or binary model, "
+                "with its `head=` or `logits=`."
+            )
+
+    @exact()
+    def predicted(self, rows: Rows) -> Tensor:
+        return rows.with_logits(self.head).predicted
+
+    def p_value(
+        self, scores: Tensor, name: str = COMBINED, predicted: Tensor | None = None
+    ) -> Tensor:
+        calibration, traits = self.calibration_of(name), self.traits[name]
+        own = snapped(scores.to(calibration), traits.ties)
+        if traits.by_class is None:
+            return p_value_among(own, calibration).to(scores.device)
+        if predicted is None:
+            raise ValueError("The suite has `per_class=True`, so pass the `predicted=` classes.")
+        classes = predicted.to(own.device)
+        return p_value_in_class(own, calibration, traits.by_class, classes).to(scores.device)
 
     def drift_p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
         """Of a set's scores, in the data's order."""
-        calibration = self.calibration_of(name)
-        return drift_among(scores.to(calibration), calibration, *self.traits[name]).to(
-            scores.device
-        )
+        calibration, (dependence, ties, _) = self.calibration_of(name), self.traits[name]
+        return drift_among(scores.to(calibration), calibration, dependence, ties).to(scores.device)
 
     def can_flag_at(self, alpha: float) -> bool:
         return alpha >= 1 / (len(self.calibration.get(COMBINED, ())) + 1)
 
-    def usable_alpha(self, alpha: float) -> float:
-        """`alpha`, unless it is too small for any row to be flagged."""
-        require_fraction(alpha, "alpha", closed=False)
-        count = len(self.calibration_of(COMBINED))
-        if not self.can_flag_at(alpha):
-            raise ValueError(
-                f"`alpha` is {alpha}, but with {count} calibration rows no p-value is below "
-                f"{1 / (count + 1):.3g}. Calibrate on {1 / alpha:.0f} rows, or raise `alpha`."
-            )
-        return alpha
+
+def split_off(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The places of up to half of the calibration rows, to learn from, and of the rest."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0)).to(device)
+    spent = min((count + 1) // 2, HOLDOUT)
+    return order[:spent].sort().values, order[spent:].sort().values
+
+
+def _among(chosen: Tensor, table: Scores, classes: Tensor | None) -> tuple[Scores, Tensor | None]:
+    scores = {name: each[chosen] for name, each in table.items()}
+    return scores, None if classes is None else classes[chosen]

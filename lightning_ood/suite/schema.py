@@ -28,7 +28,7 @@ class SavedComponent(TypedDict):
     state: dict[str, Any]
 
 
-SavedTraits = Mapping[str, tuple[float, Tensor]]
+SavedTraits = Mapping[str, tuple[float, Tensor, Tensor | None]]
 
 
 class SavedFit(TypedDict):
@@ -63,6 +63,8 @@ class Provenance(TypedDict):
 
 class SavedSuite(TypedDict):
     alpha: float
+    confidence: float | None
+    per_class: bool
     task: str
     wanted: list[SavedComponent] | None
     """The detectors as the user gave them, before any fit. None stands for the default."""

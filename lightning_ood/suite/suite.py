@@ -1,7 +1,7 @@
 """Any number of detectors, fitted in one pass and calibrated together."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy, deepcopy
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.checks import Array, NotFittedError, require_fraction
+from lightning_ood.checks import Array, NotFittedError, as_labels, require_fraction
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import COMBINED, Detectors, resolve
+from lightning_ood.functional.guarantees import discoveries
 from lightning_ood.functional.numerics import exact
-from lightning_ood.rows import Head, Rows
+from lightning_ood.rows import INPUT, Head, Rows
 from lightning_ood.statistics.reference import Reference
 from lightning_ood.statistics.sampling import row_hashes
 from lightning_ood.suite import schema, storage
@@ -24,6 +25,7 @@ from lightning_ood.suite.detect import per_row
 from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.inputs import as_rows, in_order, names_in, pieces
+from lightning_ood.suite.threshold import Threshold, calibration_sizes
 from lightning_ood.tasks import task_named
 
 
@@ -38,6 +40,9 @@ class DetectorSuite:
         detectors: Instances or names. By default, the set that measured best for the task and for
             whether there are labels and a head.
         alpha: The share of ID rows that `is_ood` may flag.
+        per_class: Let `alpha` hold within each predicted class, and not only over all rows.
+        confidence: Let `alpha` hold with this probability, and not only on average over the
+            calibration sets that might have been drawn.
         task: How to read logits and labels.
         combiner: The rule that joins the detectors' scores, or its name.
 
@@ -57,11 +62,15 @@ class DetectorSuite:
         detectors: Detectors | None = None,
         *,
         alpha: float = 0.05,
+        per_class: bool = False,
+        confidence: float | None = None,
         task: str = "multiclass",
         combiner: Combiner | str = DEFAULT_RULE,
     ) -> None:
         require_fraction(alpha, "alpha", closed=False)
-        self.alpha = alpha
+        if confidence is not None:
+            require_fraction(confidence, "confidence", closed=False)
+        self.alpha, self.per_class, self.confidence = alpha, per_class, confidence
         self.task = task_named(task).name
         self.profile: CredibilityProfile | None = None
         self.provenance: schema.Provenance | None = None
@@ -161,7 +170,11 @@ class DetectorSuite:
             )
         given = in_order({"features": features, **outputs}, fit.names)
         rows = fit.conform(as_rows(fit.example.task, labels=labels, **given))
-        self._fit = fit.calibrated(per_row(fit.score(rows, checked=True)), _identified(rows))
+        if self.per_class:
+            fit.require_classes()
+        scores = per_row(fit.score(rows, checked=True))
+        predicted = fit.predicted(rows) if self.per_class else None
+        self._fit = fit.calibrated(scores, _identified(rows), predicted)
         return self
 
     def score(self, features: Array | None = None, **outputs: Any) -> dict[str, Tensor]:
@@ -175,26 +188,45 @@ class DetectorSuite:
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
     ) -> Tensor:
         """The conformal p-value of each row. An ID row's is at most `a` with probability `a`."""
-        fit = self._fit_for(outputs)
-        return fit.p_value(_one_score(fit, detector, features, outputs), detector)
+        return _p_value(self._fit_for(outputs), detector, features, outputs)[0]
 
-    def p_value_of(self, scores: Tensor, detector: str = COMBINED, views: bool = False) -> Tensor:
+    def p_value_of(
+        self,
+        scores: Tensor,
+        detector: str = COMBINED,
+        views: bool = False,
+        predicted: Array | None = None,
+    ) -> Tensor:
         """The p-values of what `score` gave, which saves scoring twice.
 
-        Say `views=True` for scores that were made with the views, as the callback's are.
+        Say `views=True` for scores that were made with the views, as the callback's are. With
+        `per_class`, pass each row's `predicted` class: the index of its largest logit.
         """
-        return self._fit_for({"views": views}).p_value(scores, detector)
+        classes = None if predicted is None else as_labels(predicted, "predicted", len(scores))
+        return self._fit_for({"views": views}).p_value(scores, detector, classes)
 
     def is_ood(
         self,
         features: Array | None = None,
         alpha: float | None = None,
         detector: str = COMBINED,
+        *,
+        fdr: float | None = None,
         **outputs: Any,
     ) -> Tensor:
-        """Which rows have a p-value of at most `alpha`, by default the suite's."""
-        alpha = fit_of(self).usable_alpha(self.alpha if alpha is None else alpha)
-        return self.p_value(features, detector, **outputs) <= alpha
+        """Which rows to flag, so that at most `alpha` of ID rows are: by default the suite's.
+
+        With `fdr` in its place, at most that share of the flagged rows is ID, in expectation. Each
+        row's verdict then depends on the other rows of this call.
+        """
+        fit = self._fit_for(outputs)
+        if fdr is None:
+            threshold = Threshold.of(fit, self.alpha if alpha is None else alpha, self.confidence)
+            return threshold(*_p_value(fit, detector, features, outputs))
+        if alpha is not None:
+            raise ValueError("`alpha` and `fdr` are two ways to choose a threshold. Pass one.")
+        p_values = self.p_value(features, detector, **outputs)
+        return discoveries(p_values, fdr, int(calibration_sizes(fit).max()))
 
     def drift_p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
@@ -245,11 +277,13 @@ def _identified(rows: Rows) -> Rows:
     return rows.replace(hashes=row_hashes(rows.first_column.float())) if rows.task.dense else rows
 
 
+def _pieces(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> Iterator[Rows]:
+    for piece in pieces(in_order({"features": features, **outputs}, fit.names)):
+        yield fit.conform(as_rows(fit.example.task, **piece))
+
+
 def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[str, Tensor]:
-    first, *rest = (
-        fit.score(fit.conform(as_rows(fit.example.task, **piece)), checked=True)
-        for piece in pieces(in_order({"features": features, **outputs}, fit.names))
-    )
+    first, *rest = (fit.score(rows, checked=True) for rows in _pieces(fit, features, outputs))
     if not rest:
         return first
     return {name: torch.cat([part[name] for part in (first, *rest)]) for name in first}
@@ -258,6 +292,16 @@ def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[st
 def _one_score(fit: Fit, name: str, features: Array | None, outputs: dict[str, Any]) -> Tensor:
     fit.calibration_of(name)
     return per_row(_score(fit.only(name), features, outputs))[name]
+
+
+def _p_value(
+    fit: Fit, name: str, features: Array | None, outputs: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    """And the predicted classes, where it is taken within those."""
+    scores, predicted = _one_score(fit, name, features, outputs), None
+    if fit.per_class:
+        predicted = torch.cat([fit.predicted(rows) for rows in _pieces(fit, features, outputs)])
+    return fit.p_value(scores, name, predicted), predicted
 
 
 # What the rest of the package needs of a suite, and users do not.
@@ -277,10 +321,26 @@ def with_fit(suite: S, fit: Fit) -> S:
     return suite
 
 
+_INPUT_ARGUMENT = f"views[{INPUT!r}]"
+
+
+def input_columns(suite: DetectorSuite) -> list[str] | None:
+    """The names of the model's inputs, where the reference was a DataFrame."""
+    return fit_of(suite).names.get(_INPUT_ARGUMENT)
+
+
+def with_columns(suite: S, columns: list[str] | None) -> S:
+    fit = fit_of(suite)
+    names = fit.names | ({_INPUT_ARGUMENT: columns} if columns else {})
+    return with_fit(suite, fit._replace(names=names))
+
+
 def as_tree(suite: DetectorSuite) -> schema.SavedSuite:
     wanted = suite._recipe.detectors
     return {
         "alpha": suite.alpha,
+        "confidence": suite.confidence,
+        "per_class": suite.per_class,
         "task": suite.task,
         "wanted": [schema.save_component(each) for each in wanted] if wanted else None,
         "rule": schema.save_component(suite._recipe.rule),
@@ -295,6 +355,7 @@ def from_tree(kind: type[S], tree: schema.SavedSuite, own: schema.OwnClasses) ->
     wanted = schema.load_detectors(tree["wanted"], own) if tree["wanted"] else None
     rule = schema.load_combiner(tree["rule"], own)
     suite = kind(wanted, alpha=tree["alpha"], task=tree["task"], combiner=rule)
+    suite.confidence, suite.per_class = tree.get("confidence"), tree.get("per_class", False)
     suite._fit = schema.load_fit(tree["fit"], task_named(suite.task), own)
     suite.profile = CredibilityProfile.from_state(tree["profile"]) if tree["profile"] else None
     suite.provenance = tree["provenance"]

@@ -1,13 +1,16 @@
 """A model that says, beside each output, whether to trust it."""
 
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors.catalogue import COMBINED, Detectors
@@ -19,15 +22,19 @@ from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted
-from lightning_ood.model.binding import layout_without_data, require_same_weights
+from lightning_ood.model.binding import layout_in
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import uncompiled
 from lightning_ood.model.layout import Layout, Pool
-from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import weights
-from lightning_ood.private import allow_in_exports, changes_to, is_compiled
+from lightning_ood.private import changes_to, is_compiled, traced_as_in_export
+from lightning_ood.rows import Rows
+from lightning_ood.serving.adoption import adopted, reader_for
+from lightning_ood.statistics.base import moved
 from lightning_ood.suite.detect import per_row
-from lightning_ood.suite.suite import DetectorSuite, fit_of
+from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.suite import DetectorSuite, fit_of, input_columns, with_columns
+from lightning_ood.suite.threshold import Threshold
 
 
 class Guarded(NamedTuple):
@@ -36,23 +43,24 @@ class Guarded(NamedTuple):
     is_ood: Tensor
 
 
-allow_in_exports(Guarded, "lightning_ood.Guarded")
-
-
 class GuardedModel(nn.Module):
-    """`guarded(x)` gives the model's output, each row's p-value, and whether it is OOD.
+    """`guard(x)` gives the model's output, each row's p-value, and whether it is OOD.
 
-    It puts the model in eval mode. Threads may share it, and `torch.export` takes it with a
-    dynamic batch size. A row whose features are not finite is flagged.
+    It puts the model in eval mode. Threads may share it, and `torch.compile`, `torch.export` and
+    `torch.onnx.export` take it as one graph. A row whose features are not finite is flagged.
 
     Args:
-        model: With the weights that the suite was fitted on, in any precision.
+        model: With the weights that the suite was fitted on, in any precision. It may also be the
+            network inside the fitted module, or a module around that.
         suite: A calibrated suite.
         alpha: The share of ID rows to flag; by default the suite's.
+        calibration_data: Held-out ID data to calibrate on anew. The weights may then have been
+            merged, fused or quantised.
         head: For a suite fitted by hand without a head: the layer whose input it was fitted on.
         layer: Or the layer whose output it was fitted on; `""` is the model itself.
         pool: As the callback's, if that was a function, or for a suite fitted by hand.
         adapt: What the callback's `forward=` did to the model's output, if the suite reads that.
+        options: How to read `calibration_data`, as for `evaluate`.
     """
 
     def __init__(
@@ -61,26 +69,42 @@ class GuardedModel(nn.Module):
         suite: DetectorSuite,
         alpha: float | None = None,
         *,
+        calibration_data: Data | None = None,
         head: str | None = None,
         layer: str | None = None,
         pool: Pool | None = None,
         adapt: Callable[[Any], Any] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         self._runtime = Runtime(model)
-        self._options = Options(hints=Hints(None, head, layer, pool))
-        self._columns: list[str] | None = None
+        self._options = Options(hints=Hints(None, head, layer, pool), **options)
         self.model = model = self._runtime.model
-        self.alpha = fit_of(suite).usable_alpha(suite.alpha if alpha is None else alpha)
-        require_same_weights(model, suite)
-        layout = layout_without_data(model, suite, self._options.hints)
+        self.suite = suite
+        if calibration_data is not None:
+            engine = Engine(self._runtime, self._options, Lessons())
+            source = self._source("calibration_data", calibration_data)
+            self.suite = adopted(engine, suite, source, adapt)
+        self.alpha = suite.alpha if alpha is None else alpha
+        layout = layout_in(model, self.suite, self._options.hints)
         if suite.provenance:
             _require_servable(layout, adapt)
-        self._reader = Reader(model, layout, pool, adapt)
+        self._reader = reader_for(model, self.suite, layout, pool, adapt)
         self._compiled = is_compiled(model)
-        self.suite = suite
         self._follow_model()
         self.eval()
+
+    @property
+    def alpha(self) -> float:
+        """The share of ID rows to flag."""
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        self._threshold = Threshold.of(fit_of(self.suite), alpha, self.suite.confidence)
+        self._alpha = alpha
+        # A compiled graph holds the suite and the threshold as constants, and is kept by this mark.
+        self._mark = uuid.uuid4().hex
 
     @classmethod
     def fit(
@@ -105,8 +129,9 @@ class GuardedModel(nn.Module):
             detectors: Instances or names. By default, the set for the task.
             adapt: What `forward=` does to the model's output, if the detectors read that.
             options: As the callback's: `task`, `head`, `layer`, `pool`, `views`, `forward`,
-                `get_labels`, `ood_label`, `ignore_index`, `alpha`, `combiner`,
-                `feature_importance`, `mc_dropout` and `max_stream_rows`.
+                `get_labels`, `ood_label`, `ignore_index`, `alpha`, `per_class`, `confidence`,
+                `combiner`, `feature_importance`, `mc_dropout`, `max_reference_rows` and
+                `max_stream_rows`.
         """
         engine = Engine(Runtime(model), Options.of(detectors, **options), Lessons())
         like, columns = (
@@ -127,9 +152,10 @@ class GuardedModel(nn.Module):
             _require_servable(reader.layout, adapt)
             fitted = fitting.fit(engine, reference, reader)
             suite, reader, _ = calibrate(engine, fitted, held_out, reference)
+        suite = with_columns(suite, columns)
         suite.provenance = fitting.provenance(engine, reader)
         guard = cls(model, suite, pool=engine.options.hints.pool, adapt=adapt)
-        guard._options, guard._columns = engine.options, columns
+        guard._options = engine.options
         return guard
 
     def evaluate(
@@ -149,12 +175,9 @@ class GuardedModel(nn.Module):
         ood_data = {} if ood_data is None else ood_data
         require_distinct([ID], ood_data, engine.options.ood_label)
         like = first_batched([data, *ood_data.values()])
-        inside = Source(ID, as_loader("data", data, like, self.model, self._columns))
+        inside = self._source(ID, data, like)
         outside = [
-            Source(
-                str(name), as_loader(name, each, like, self.model, self._columns), Labels.FOREIGN
-            )
-            for name, each in ood_data.items()
+            self._source(str(name), each, like, Labels.FOREIGN) for name, each in ood_data.items()
         ]
         self._check_weights()
         suite = self.suite.to(self._runtime.device)
@@ -162,29 +185,41 @@ class GuardedModel(nn.Module):
         with self._runtime.undisturbed():
             if suite.provenance:
                 # A `forward=` does itself what `adapt` stands in for.
-                reader = (
-                    engine.reader(self._reader.layout) if engine.options.forward else self._reader
-                )
+                reader = copy(self._reader)
+                reader.adapt = None if engine.options.forward else reader.adapt
             else:
                 reader = reader_by_hand(engine, suite, inside)
             return report.evaluate(engine, Fitted(suite, reader), [inside], outside)
 
     def forward(self, *args: Any, **kwargs: Any) -> Guarded:
-        exporting = torch.compiler.is_exporting()
+        self._require_ready()
+        if torch.compiler.is_dynamo_compiling():
+            return Guarded(*traced_as_in_export(_judge)(self, self._mark, args, kwargs))
+        judged: Any = _judge(self, self._mark, args, kwargs)
+        # An exported file that named our tuple could not be loaded without this library.
+        return judged if torch.compiler.is_exporting() else Guarded(*judged)
+
+    def _require_ready(self) -> None:
         if self.model.training:
             raise ValueError(
                 "The model is in training mode, where its scores differ. Call `eval()`."
             )
-        if not exporting:
+        if not torch.compiler.is_compiling():
             self._check_weights()
+
+    def _read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Fit, Rows]:
         args, kwargs = self._runtime.convert((args, kwargs))
-        network = self._reader.network
-        eagerly = uncompiled if self._compiled and not exporting else nullcontext()
-        with eagerly, self._runtime.precision():
+        network, fit = self._reader.network, fit_of(self.suite)
+        eagerly = self._compiled and not torch.compiler.is_compiling()
+        with uncompiled if eagerly else nullcontext(), self._runtime.precision():
             output, rows = self._reader.run(partial(network, *args, **kwargs), [args, kwargs])
-        fit = fit_of(self.suite)
-        p_value = fit.p_value(per_row(fit.score(fit.conform(rows)))[COMBINED])
-        return Guarded(output, p_value, p_value <= self.alpha)
+        return output, fit, fit.conform(rows)
+
+    def _source(
+        self, name: str, data: Data, like: DataLoader | None = None, labels: Labels = Labels.ID
+    ) -> Source:
+        loader = as_loader(name, data, like, self.model, input_columns(self.suite))
+        return Source(name, loader, labels)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._check_weights()
@@ -195,17 +230,28 @@ class GuardedModel(nn.Module):
     def _follow_model(self) -> None:
         """The suite takes the model's device, but keeps its own precision."""
         self.suite = self.suite.to(self._runtime.device)
+        self._threshold = moved(self._threshold, self._runtime.device)
+        self._mark = uuid.uuid4().hex
         self._watched = [tensor for _, tensor in weights(self.model) if not tensor.is_inference()]
         self._checked_at = self._changes()
 
     def _check_weights(self) -> None:
         if self._changes() != self._checked_at:
-            require_same_weights(self.model, self.suite)
+            layout_in(self.model, self.suite, self._options.hints)
             self._checked_at = self._changes()
 
     def _changes(self) -> int:
         """Grows with every in-place change of the weights, such as `load_state_dict`."""
         return sum(map(changes_to, self._watched))
+
+
+def _judge(
+    guard: GuardedModel, mark: str, args: tuple, kwargs: dict[str, Any]
+) -> tuple[Any, Tensor, Tensor]:
+    output, fit, rows = guard._read(args, kwargs)
+    predicted = fit.predicted(rows) if fit.per_class else None
+    p_value = fit.p_value(per_row(fit.score(rows))[COMBINED], COMBINED, predicted)
+    return output, p_value, guard._threshold(p_value, predicted)
 
 
 def _require_servable(layout: Layout, adapt: Callable[[Any], Any] | None) -> None:

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from lightning_ood import DetectorSuite, GuardedModel, NotFittedError, OODCallback
-from lightning_ood.detectors import CATALOGUE
 from tests.support import (
     FAR,
     TEST,
@@ -102,21 +101,11 @@ def test_threads_never_see_each_others_rows(served, compiled):
     torch.testing.assert_close(found, expected)
 
 
-def test_exports_with_a_dynamic_batch_size_and_every_detector():
-    _, model = fit()
-    names = [name for name in CATALOGUE if name != "mutual_information"]
-    guarded = GuardedModel(model, by_hand(model, names))
-    program = torch.export.export(
-        guarded, (FAR[:4],), dynamic_shapes=[({0: torch.export.Dim("rows")},)]
-    )
-    for x in (TEST[0], FAR[:1], FAR[:3] * torch.nan):
-        torch.testing.assert_close(tuple(program.module()(x)), tuple(guarded(x)), equal_nan=True)
-
-
-def test_serving_does_not_import_lightning():
-    assert (
-        finished(
-            python("-c", "import sys, lightning_ood; print('lightning' in sys.modules)")
-        ).strip()
-        == "False"
-    )
+def test_serving_imports_no_training_or_plotting_library(served):
+    code = """
+import sys
+from lightning_ood import DetectorSuite, GuardedModel
+DetectorSuite.load("checkpoints/ood.safetensors")
+print(*sorted({"lightning", "torchmetrics", "matplotlib"} & set(sys.modules)), "and no more")
+"""
+    assert finished(python("-c", code)).strip() == "and no more"

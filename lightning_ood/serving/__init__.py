@@ -1,0 +1,1 @@
+"""The guard: a model with a verdict on each input, and the reasons for it."""

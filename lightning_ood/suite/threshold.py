@@ -1,0 +1,58 @@
+"""From p-values to verdicts."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_ood.checks import require_fraction
+from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.functional.guarantees import class_span, greatest_flagged, rows_needed
+from lightning_ood.suite.fit import Fit
+
+
+class Threshold(NamedTuple):
+    levels: Tensor
+    """The greatest p-value to flag: one number, or one for each predicted class."""
+
+    @classmethod
+    def of(cls, fit: Fit, alpha: float, confidence: float | None) -> Self:
+        """It raises if the calibration rows are so few that some rows could never be flagged."""
+        require_fraction(alpha, "alpha", closed=False)
+        sizes = calibration_sizes(fit)
+        # Rows that resemble their neighbours pin the rate down less, though its mean stays right.
+        # Copies of a row are more alike at a threshold than the drift test takes them to be.
+        worth_one = 1.0 if confidence is None else 1.5 * fit.traits[COMBINED].dependence - 0.5
+        if sizes.min() < (needed := math.ceil(worth_one * rows_needed(alpha, confidence))):
+            raise ValueError(_too_few(sizes, needed, alpha, confidence))
+        levels = greatest_flagged((sizes + 1e-6) // worth_one, alpha, confidence)
+        return cls(torch.as_tensor(levels, device=fit.device))
+
+    def __call__(self, p_values: Tensor, predicted: Tensor | None) -> Tensor:
+        levels = self.levels.to(p_values.device)
+        return p_values <= (levels[predicted] if levels.ndim else levels)
+
+
+def calibration_sizes(fit: Fit) -> np.ndarray:
+    """How many rows each class's p-values rest on or, without `per_class`, all p-values."""
+    count, keys = len(fit.calibration_of(COMBINED)), fit.traits[COMBINED].by_class
+    if keys is None:
+        return np.array(count)
+    start, stop = class_span(keys.cpu(), torch.arange(fit.example.logits.shape[1]))
+    return (stop - start).where(stop > start, count).numpy()
+
+
+def _too_few(sizes: np.ndarray, needed: int, alpha: float, confidence: float | None) -> str:
+    request = f"`alpha={alpha}`" + (f" with `confidence={confidence}`" if confidence else "")
+    if not sizes.ndim:
+        return (
+            f"With {sizes} calibration rows nothing can be flagged at {request}. Calibrate on "
+            f"{needed} rows or more, or raise `alpha`."
+        )
+    return (
+        f"With `per_class=True`, {request} needs {needed} calibration rows of each predicted "
+        f"class, but {(sizes < needed).sum()} have fewer: class {sizes.argmin()} has "
+        f"{sizes.min()}. Calibrate on more rows of those, or raise `alpha`."
+    )
