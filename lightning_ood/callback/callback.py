@@ -19,7 +19,6 @@ from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.engine import files
-from lightning_ood.engine.loop import ScoredLoop
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.state import State
 from lightning_ood.engine.tables import columns
@@ -152,16 +151,18 @@ class OODCallback(_Callback):
     @property
     def is_scoring(self) -> bool:
         """Whether `batch_scores` works now. In training it follows `every_n_epochs`."""
-        return self._stage is not None and isinstance(self._stage.loop, ScoredLoop)
+        return bool(self._stage and self._stage.loop and self._stage.loop.is_scoring)
 
     def batch_scores(self) -> dict[str, Tensor]:
         """`{detector: [B]}` for the present batch, inside a step and after its forward pass."""
-        if self._stage is None or not isinstance(self._stage.loop, ScoredLoop):
+        if not self.is_scoring:
             raise NotFittedError(
                 "`batch_scores` needs a fit for the present weights, and a validation, test or "
                 "predict step. During `fit`, set `every_n_epochs=1` or ask `is_scoring` first."
             )
-        return self._stage.loop.batch_scores()
+        with self._running() as stage:  # In the first step of a job, this may make the fit.
+            assert stage.loop is not None
+            return stage.loop.batch_scores()
 
     def table(self) -> dict[str, Any]:
         """The last run's rows as columns for `pandas.DataFrame`.
@@ -192,6 +193,19 @@ class OODCallback(_Callback):
         if isinstance(stage := self._stage, Training) and not stage.rehearsed:
             with self._running():
                 stage.rehearse(batch)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        self._end_training_step(before_backward=True)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._end_training_step(before_backward=False)
+
+    def _end_training_step(self, before_backward: bool) -> None:
+        if isinstance(stage := self._stage, Training) and not stage.rehearsed:
+            with self._running():
+                stage.end_step(before_backward)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not `on_train_end`: there EMA and SWA may not have set their weights, the last checkpoint

@@ -101,8 +101,8 @@ def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
         _assign(model, own)
 
 
-@torch.no_grad()
 def _assign(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Unseen by autograd, as a rehearsal may come between a forward and a backward pass."""
     for name, tensor in weights(model, observed=True):
         if name in values and values[name].shape == tensor.shape:
-            tensor.copy_(values[name])
+            tensor.data.copy_(values[name].detach())

@@ -17,11 +17,11 @@ from lightning_ood.engine.passes import Engine, naming
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.functional.calibration import p_value_among
 from lightning_ood.model.batches import last_key
-from lightning_ood.rows import INPUT
 from lightning_ood.model.binding import layout_by_hints, renamed, saved_layout
 from lightning_ood.model.hooks import submodules
 from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.model.reader import Reader
+from lightning_ood.rows import INPUT
 from lightning_ood.suite.combine import MeanOfScores
 from lightning_ood.suite.detect import Scores
 from lightning_ood.suite.fit import Fit

@@ -20,7 +20,6 @@ from lightning_ood.functional.numerics import exact, sort
 from lightning_ood.functional.ties import find_ties, snapped
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.base import moved
-from lightning_ood.statistics.reference import HOLDOUT
 from lightning_ood.statistics.seen import Seen, held_out
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.detect import Scores, detect, per_row
@@ -141,7 +140,7 @@ class Fit(NamedTuple):
 
         `rows` has their hashes or values, and their logits and labels if there is a temperature.
         With `predicted` classes, p-values are taken within each of those. To `relearn` the
-        combiner, as after a change of the scores' scales, takes up to half of the rows.
+        combiner, as after a change of the scores' scales, takes half of the rows.
         """
         fit, table = self, moved(dict(scores), self.device)
         rows = Rows() if rows is None else rows
@@ -255,9 +254,9 @@ class Fit(NamedTuple):
 
 
 def split_off(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The places of up to half of the calibration rows, to learn from, and of the rest."""
+    """The places of half of the calibration rows, to learn from, and of the rest."""
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0)).to(device)
-    spent = min((count + 1) // 2, HOLDOUT)
+    spent = (count + 1) // 2
     return order[:spent].sort().values, order[spent:].sort().values
 
 

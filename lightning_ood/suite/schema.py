@@ -9,7 +9,8 @@ from typing import Any, TypedDict, TypeVar
 
 from torch import Tensor
 
-from lightning_ood.detectors import CATALOGUE, Detector
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.catalogue import BUILT_IN
 from lightning_ood.detectors.component import Component
 from lightning_ood.rows import Head, Rows
 from lightning_ood.suite.combine import COMBINERS, Combiner
@@ -76,7 +77,7 @@ class SavedSuite(TypedDict):
 
 
 def _kind(kind: type[Component]) -> str:
-    built_in = kind in CATALOGUE.values() or kind in COMBINERS.values()
+    built_in = kind in BUILT_IN.values() or kind in COMBINERS.values()
     return kind.default_name() if built_in else f"class {kind.__name__}"
 
 
@@ -96,7 +97,7 @@ def _load(saved: SavedComponent, built_in: Mapping[str, type[C]], own: OwnClasse
 
 
 def load_detectors(saved: list[SavedComponent], own: OwnClasses) -> list[Detector]:
-    return [_load(each, CATALOGUE, own) for each in saved]
+    return [_load(each, BUILT_IN, own) for each in saved]
 
 
 def load_combiner(saved: SavedComponent, own: OwnClasses) -> Combiner:

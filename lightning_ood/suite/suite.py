@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from copy import copy, deepcopy
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
@@ -283,7 +284,7 @@ def _pieces(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> Iterat
 
 
 def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[str, Tensor]:
-    first, *rest = (fit.score(rows, checked=True) for rows in _pieces(fit, features, outputs))
+    first, *rest = map(partial(fit.score, checked=True), _pieces(fit, features, outputs))
     if not rest:
         return first
     return {name: torch.cat([part[name] for part in (first, *rest)]) for name in first}
@@ -300,7 +301,7 @@ def _p_value(
     """And the predicted classes, where it is taken within those."""
     scores, predicted = _one_score(fit, name, features, outputs), None
     if fit.per_class:
-        predicted = torch.cat([fit.predicted(rows) for rows in _pieces(fit, features, outputs)])
+        predicted = torch.cat([*map(fit.predicted, _pieces(fit, features, outputs))])
     return fit.p_value(scores, name, predicted), predicted
 
 

@@ -80,7 +80,9 @@ def test_merged_adapters_give_the_same_verdicts():
     torch.manual_seed(0)
     network, held_out = mlp(), batches(table)
     network[0], network[2] = Adapted(network[0]), Adapted(network[2])
-    guard = GuardedModel.fit(Around(Around(network)), batches(table), held_out, views=["input", "network.network.1"])
+    guard = GuardedModel.fit(
+        Around(Around(network)), batches(table), held_out, views=["input", "network.network.1"]
+    )
     merged = nn.Sequential(*(m.merged() if isinstance(m, Adapted) else m for m in network))
     with pytest.raises(ValueError, match="calibration_data="):
         GuardedModel(merged, guard.suite)

@@ -42,8 +42,8 @@ def test_a_guard_and_its_export_keep_ties():
     rows = {0: torch.export.Dim("rows")}
     exported = torch.export.export(guard, (each,), dynamic_shapes={"args": (rows,)}).module()
     for served in (guard, exported):
-        assert torch.cat([served(row[None]).p_value for row in each]).equal(together)
-        assert served(each[:1] + each[1:2]).is_ood
+        assert torch.cat([served(row[None])[1] for row in each]).equal(together)
+        assert served(each[:1] + each[1:2])[2]
     assert together.min() > 0.05
 
 
