@@ -1,0 +1,244 @@
+"""Learning from a few known outliers which evidence tells them from ID rows."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.catalogue import COMBINED
+from lightning_ood.functional.gaussian import whiten
+from lightning_ood.functional.numerics import exact, inner, length, logsumexp
+from lightning_ood.functional.rarity import Rarity
+from lightning_ood.model.pooling import folded
+from lightning_ood.rows import Rows
+from lightning_ood.suite.combine import Combiner, fit_combiner
+from lightning_ood.suite.detect import Scores, detect, per_row
+from lightning_ood.suite.fit import Fit
+
+LEAST_ROWS = 10
+"""Of outliers, and of ID rows."""
+
+_MOST_OUTLIERS = 1024
+_MOST_COLUMNS = 1024
+_FOLDS = 5
+
+_SHARE = 1 / 3
+"""The share of the outliers to come that is taken to be like the known ones."""
+_POWER = 0.5
+"""Any other outlier's p-value is taken to have the density `_POWER * p ** (_POWER - 1)`."""
+_LASSO, _RIDGE = 0.75, 1.0
+"""The penalties on the weights, against a loss that is summed over rows."""
+
+
+class Nearness(Detector):
+    """A soft maximum of a row's cosines with the known outliers, where ID rows are white.
+
+    It sees only which way a row lies from the ID rows. The other detectors see how far.
+    """
+
+    def learn(self, inside: Tensor, outliers: Tensor) -> Self:
+        scales, self.centre = (each.to(inside) for each in torch.std_mean(inside.double(), 0))
+        self.scales = scales.where(scales > 1e-6 * self.centre.abs(), 1)
+        points = self._standardised(inside).double()
+        count, width = points.shape
+        shrinkage = width / (width + count)
+        self.whitening = whiten(points.T @ points / count, shrinkage=shrinkage).matrix.to(inside)
+        directions = self._direction(outliers)
+        # Cosines shrink with the width, so they are counted in their deviation over ID rows.
+        spread = inner(self._direction(inside), directions).std().clamp_min(1e-3)
+        self.directions = directions / spread
+        return self
+
+    def score(self, rows: Rows) -> Tensor:
+        cosines = inner(self._direction(rows.features), self.directions)
+        return logsumexp(cosines) - math.log(len(self.directions))
+
+    def _standardised(self, points: Tensor) -> Tensor:
+        return folded((points - self.centre) / self.scales, _MOST_COLUMNS)
+
+    def _direction(self, points: Tensor) -> Tensor:
+        white = inner(self._standardised(points), self.whitening)
+        return white / length(white)[:, None]
+
+
+class Tuned(Combiner):
+    """The odds that a row is an outlier, either like the known ones or of any other kind.
+
+    The first odds are a logistic regression over all the evidence. The second come from the untuned
+    rule alone. They are added, so what that rule finds rare stays rare whatever was learned.
+
+    Attributes:
+        untuned: The fitted rule that it starts from, whose other scores it passes on.
+        weights: Of the evidence of each detector that counts, and of the untuned `combined`.
+    """
+
+    untuned: Combiner
+    weights: dict[str, float]
+
+    def learn(self, untuned: Combiner, inside: Scores, outliers: Scores, names: list[str]) -> Self:
+        """`names` are the detectors that may get a weight of their own."""
+        self.untuned, self.weights = untuned, dict.fromkeys([COMBINED, *names], 0.0)
+        inside, outliers = inside | untuned(inside), outliers | untuned(outliers)
+        self._rank_among(inside)
+        weights, self.bias = _regression(self._evidence(inside), self._evidence(outliers))
+        learned = zip(self.weights, weights, strict=True)
+        self.weights = {name: weight for name, weight in learned if weight or name == COMBINED}
+        self.names = list(dict.fromkeys([*untuned.names, *list(self.weights)[1:]]))
+        self._rank_among(inside)
+        return self
+
+    def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
+        """For scores whose scale has changed, as with a new temperature. The weights stay."""
+        named = dict(zip(self.names, scores, strict=True))
+        if own := [each for each in detectors if each.name in self.untuned.names]:
+            self.untuned = fit_combiner(self.untuned, own, named, scores.device)
+        named |= self.untuned(named)
+        self.weights = {name: weight for name, weight in self.weights.items() if name in named}
+        self._rank_among(named)
+
+    def join(self, scores: Tensor) -> dict[str, Tensor]:
+        named = dict(zip(self.names, scores.unbind(), strict=True))
+        joined = self.untuned(named)
+        evidence = self._evidence(named | joined)
+        weights = evidence.new_tensor([[weight] for weight in self.weights.values()])
+        known = (weights * evidence).sum(0) + self.bias + math.log(_SHARE)
+        other = (1 - _POWER) * evidence[0] + math.log(_POWER * (1 - _SHARE))
+        return joined | {COMBINED: torch.stack([known, other]).logsumexp(0)}
+
+    def to(self, device: torch.device | str) -> Self:
+        moved = super().to(device)
+        moved.untuned = self.untuned.to(device)
+        return moved
+
+    def _table(self, scores: Mapping[str, Tensor]) -> Tensor:
+        return torch.stack([scores[name].double() for name in self.weights])
+
+    def _rank_among(self, inside: Mapping[str, Tensor]) -> None:
+        table = self._table(inside)
+        # Where ID rows all score alike, rounding must not pass for evidence.
+        self.rarity = list(Rarity.fit(table, 1e-4 * table.abs().quantile(0.5, 1, keepdim=True)))
+
+    def _evidence(self, scores: Mapping[str, Tensor]) -> Tensor:
+        return Rarity(*self.rarity).evidence(self._table(scores), heavy_tail=True)
+
+
+TUNED = Nearness, Tuned
+"""The classes that a tuned fit may hold."""
+
+
+@exact()
+def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
+    """With a `Nearness` for the features and each view, and rules that have learned from the rows.
+
+    Args:
+        fit: Not yet calibrated.
+        inside: ID rows that it was not fitted on, and will not be calibrated on.
+        outliers: In any order. Repeats count once.
+    """
+    dense = fit.example.task.dense
+    if dense and not fit.example.views:
+        raise ValueError(
+            "`tuning_data` marks whole inputs, but without views each pixel is judged alone. "
+            "Give the detectors `views`."
+        )
+    inside, of_inside = _scored(fit, inside)
+    if min(len(inside), len(outliers)) < LEAST_ROWS:
+        raise ValueError(
+            f"`tuning_data` needs {LEAST_ROWS} or more outliers, and as many ID rows set aside "
+            f"from the calibration data; found {len(outliers)} and {len(inside)}."
+        )
+    outliers, of_outliers = _scored(fit, _distinct(outliers))
+    if len(outliers) < 2:
+        warnings.warn(
+            "Nothing was learned from `tuning_data`, as its rows are all alike or have NaN or "
+            "infinite scores. Rows with such scores are flagged without tuning.",
+            stacklevel=2,
+        )
+        return fit
+
+    added: dict[str, Detector] = {}
+    has_features = "features" in inside and "features" in outliers and not dense
+    for view in [None] * has_features + list(fit.example.views):
+        name = "nearness" if view is None else f"nearness_{view}"
+        if name in fit.detectors:
+            raise ValueError(f"`tuning_data` adds a detector named {name!r}. Rename yours.")
+        points = inside.view(view).features, outliers.view(view).features
+        added[name] = Nearness(name=name, view=view).learn(*points)
+        of_inside[name], of_outliers[name] = _cross_fitted(*points)
+
+    def tuned(untuned: Combiner, nearness: list[str]) -> Tuned:
+        names = [name for name in untuned.names if not fit.detectors[name].tail_only]
+        return Tuned().learn(untuned, of_inside, of_outliers, names + nearness)
+
+    fallback = fit.fallback
+    if fallback and not dense:
+        fallback = tuned(fallback[0], [n for n, d in added.items() if d.view is None]), {}, {}
+    combiner = tuned(fit.combiner, list(added))
+    return fit._replace(detectors=fit.detectors | added, combiner=combiner, fallback=fallback)
+
+
+def _distinct(rows: Rows) -> Rows:
+    """Sorted by value, so that their order has no say, and evenly thinned if there are many."""
+    rows = rows.outputs()
+    columns = rows.views if rows.task.dense else rows.columns
+    values = torch.cat([column.flatten(1).double() for column in columns.values()], 1)
+    order = np.unique(values.cpu().numpy(), axis=0, return_index=True)[1]
+    kept = np.linspace(0, len(order) - 1, min(len(order), _MOST_OUTLIERS)).round().astype(int)
+    return rows[torch.from_numpy(order[kept]).to(rows.device)]
+
+
+def _scored(fit: Fit, rows: Rows) -> tuple[Rows, Scores]:
+    """Less the rows that could not be scored. They are flagged anyway, so teach nothing."""
+    rows = rows.to(fit.device, fit.example.dtype)
+    scores = per_row(detect(fit.detectors.values(), rows, fit.head, fit.example, checked=False))
+    sizes = [length(view) for view in rows.views.values()]
+    table = torch.stack([*scores.values(), fit.combiner(scores)[COMBINED], *sizes])
+    finite = table.isfinite().all(0)
+    return rows[finite], {name: each[finite] for name, each in scores.items()}
+
+
+def _cross_fitted(inside: Tensor, outliers: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's `Nearness`, as learned without that row. An outlier is always near to itself."""
+    both = inside, outliers
+    scores = inside.new_empty(len(inside)), outliers.new_empty(len(outliers))
+    for fold in range(_FOLDS):
+        rest = (each[torch.arange(len(each)) % _FOLDS != fold] for each in both)
+        nearness = Nearness().learn(*rest)
+        for each, found in zip(both, scores, strict=True):
+            found[fold::_FOLDS] = nearness.score(Rows(features=each[fold::_FOLDS]))
+    return scores
+
+
+@torch.enable_grad()
+def _regression(inside: Tensor, outliers: Tensor) -> tuple[list[float], float]:
+    """The weights, none negative, and the bias of a logistic regression on `[scores, rows]`.
+
+    Both sides count alike, so it gives the log of a likelihood ratio. The penalties draw it to the
+    untuned rule, which is the first score. Any other stays at 0 unless the rows clearly favour it.
+    """
+    from scipy.optimize import minimize
+
+    inside, outliers = inside.cpu(), outliers.cpu()
+    rows = 1 / (1 / inside.shape[1] + 1 / outliers.shape[1])
+    lasso = _LASSO * math.sqrt(rows)  # What chance alone gains from a weight grows as this root.
+    start = inside.new_tensor([1 - _POWER, *[0] * (len(inside) - 1), math.log(_POWER)])
+
+    def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        point = torch.tensor(values, requires_grad=True)
+        weights, bias = point[:-1], point[-1]
+        alarms, misses = softplus(weights @ inside + bias), softplus(-weights @ outliers - bias)
+        penalty = lasso * weights[1:].sum() + _RIDGE / 2 * (weights - start[:-1]).square().sum()
+        loss = rows * (alarms.mean() + misses.mean()) + penalty
+        return loss.item(), torch.autograd.grad(loss, point)[0].numpy()
+
+    bounds = [(0, None)] * len(inside) + [(None, None)]
+    options = {"ftol": 1e-14, "gtol": 1e-8}
+    found = minimize(loss_and_gradient, start.numpy(), jac=True, bounds=bounds, options=options)
+    *weights, bias = found.x.tolist()
+    return weights, bias
