@@ -23,6 +23,9 @@ from lightning_ood.statistics.marginals import Marginals
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MOST_EXACT_MOMENTS = 2**19
+"""Past this, they would be most of a saved suite. Abridging moves a score by under 1e-4."""
+
 
 class CredibilityProfile:
     """Each feature's mean and deviation in each class of the training data. Start with `fit`.
@@ -225,8 +228,12 @@ class CredibilityProfile:
         return places
 
     def state(self) -> dict[str, Any]:
+        reference: list[Any] = self.reference.tensors()
+        if self.reference.table.numel() > _MOST_EXACT_MOMENTS:
+            scale = self.scale.where(self.scale > 0, 1)
+            reference[2] = self.reference.abridged(self.centre, scale)
         return {
-            "reference": self.reference.tensors(),
+            "reference": reference,
             "groups": self.reference.groups,
             "importance": self.importance,
             "kl": self.kl,
@@ -236,7 +243,9 @@ class CredibilityProfile:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        reference = Marginals.of_tensors(state["reference"], state["groups"])
+        classes, counts, table, *grouped = state["reference"]
+        table = table if isinstance(table, Tensor) else Marginals.unabridged(counts, table)
+        reference = Marginals.of_tensors([classes, counts, table, *grouped], state["groups"])
         names = state["feature_names"], state["class_names"]
         return cls(reference, state["importance"], state["kl"], None, *names)
 

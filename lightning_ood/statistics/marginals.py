@@ -88,6 +88,21 @@ class Marginals(Statistic):
                 vars(moments).update({name: next(copies) for name in _MOMENTS_STATE})
         return marginals
 
+    def abridged(self, centre: Tensor, scale: Tensor) -> list[Tensor]:
+        """The table in a third of its bytes: standardised, then in single and half precision."""
+        deviations, counts = self.variances.sqrt(), self.counts[:, None]
+        shapes = [self.table[:, power - 1] / counts / deviations**power for power in (3, 4)]
+        spreads = torch.stack([deviations / scale, *shapes]).nan_to_num(0, 0, 0)
+        means = ((self.means - centre) / scale).float()
+        return [centre, scale, means, spreads.clamp(-6e4, 6e4).half()]
+
+    @staticmethod
+    def unabridged(counts: Tensor, abridged: Sequence[Tensor]) -> Tensor:
+        centre, scale, means, spreads = (each.double() for each in abridged)
+        deviations, shapes = spreads[0] * scale, (torch.ones_like(means), *spreads[1:])
+        sums = [counts[:, None] * deviations ** (n + 2) * each for n, each in enumerate(shapes)]
+        return torch.stack([centre + scale * means, *sums], 1)
+
     def _pool(self, classes: Tensor, counts: Tensor, table: Tensor) -> None:
         if not len(self.classes):
             self.classes, self.counts, self.table = classes, counts.clone(), table.clone()

@@ -158,7 +158,10 @@ class Fit(NamedTuple):
             plain = fit.without_views()
             own = {name: table[name] for name in plain.detectors}
             plain = plain._summarising(own | plain.combiner(own), classes)
-            fit = fit._replace(fallback=(plain.combiner, plain.calibration, plain.traits))
+            fit = fit._summarising(table, classes)
+            # A detector's scores are the same either way, so memory and files hold them once.
+            shared = plain.calibration | {name: fit.calibration[name] for name in own}
+            return fit._replace(fallback=(plain.combiner, shared, plain.traits))
         return fit._summarising(table, classes)
 
     def _summarising(self, table: Scores, classes: Tensor | None) -> "Fit":

@@ -1,7 +1,8 @@
 """The file format: a safetensors file, whose metadata holds a JSON tree around the tensors.
 
 The metadata has `format`, `version`, `checksum` and `tree`. In the tree, `{"$tensor": key}` stands
-for a tensor. Nothing in a file names code to import or run.
+for a tensor, and `"$as"` beside that for its type, where a narrower one holds its values exactly.
+Nothing in a file names code to import or run.
 """
 
 import errno
@@ -30,6 +31,8 @@ FORMAT = "lightning_ood"
 
 Path = str | os.PathLike[str]
 
+_NARROWER = {torch.float32: torch.float16, torch.int64: torch.int32}
+
 # How mounted object stores refuse `rename` and `fsync`.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EINVAL, errno.EXDEV}
 
@@ -41,6 +44,7 @@ def write(path: Path, tree: Mapping[str, Any], **metadata: str) -> None:
 def serialised(tree: Mapping[str, Any], **metadata: str) -> bytes:
     _require_text_keys(tree)
     tensors: dict[int, Tensor] = {}
+    narrow: dict[int, Tensor] = {}
 
     def encode(value: object) -> object:
         if isinstance(value, np.generic):
@@ -50,17 +54,26 @@ def serialised(tree: Mapping[str, Any], **metadata: str) -> bytes:
                 f"A {type(value).__name__} cannot be saved. A detector's attributes must be "
                 "tensors, numbers, text, or lists of these."
             )
-        tensors.setdefault(id(value), value)
-        return {"$tensor": str(list(tensors).index(id(value)))}
+        if id(value) not in tensors:  # Keeping the tensor keeps its id from being used again.
+            tensors[id(value)], narrow[id(value)] = value, _narrowed(value)
+        node = {"$tensor": str(list(tensors).index(id(value)))}
+        return node if narrow[id(value)] is value else node | {"$as": str(value.dtype)}
 
     text = json.dumps(tree, default=encode)
     # Copies, since safetensors refuses tensors that share memory.
     copies = {
         str(key): tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, tensor in enumerate(tensors.values())
+        for key, tensor in enumerate(narrow.values())
     }
     metadata |= {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(text, copies)}
     return safetensors.torch.save(copies, metadata | {"tree": text})
+
+
+def _narrowed(tensor: Tensor) -> Tensor:
+    if tensor.numel() < 2**12 or (dtype := _NARROWER.get(tensor.dtype)) is None:
+        return tensor
+    fits = (part.to(dtype).to(part.dtype).equal(part) for part in (tensor[..., :8], tensor))
+    return tensor.to(dtype) if all(fits) else tensor
 
 
 def _require_text_keys(node: object) -> None:
@@ -156,8 +169,11 @@ def read(path: Path, *, tensors: bool = True) -> Any:
                 raise ValueError("it is damaged, as its checksum does not match")
 
             def decode(node: dict[str, Any]) -> Any:
-                if node.keys() != {"$tensor"}:
+                if node.keys() - {"$as"} != {"$tensor"}:
                     return node
+                if stored is not None and "$as" in node:
+                    wide = {str(dtype): dtype for dtype in _NARROWER}[node["$as"]]
+                    stored[node["$tensor"]] = stored[node["$tensor"]].to(wide)
                 return None if stored is None else stored[node["$tensor"]]
 
             return upgraded(json.loads(metadata["tree"], object_hook=decode), version)

@@ -1,9 +1,8 @@
 """Any number of detectors, fitted in one pass and calibrated together."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import copy, deepcopy
-from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
@@ -25,7 +24,8 @@ from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
 from lightning_ood.suite.detect import per_row
 from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
-from lightning_ood.suite.inputs import as_rows, in_order, names_in, pieces
+from lightning_ood.suite.inputs import as_rows, in_order, names_in
+from lightning_ood.suite.queries import one_score_of, p_values_of, scores_of
 from lightning_ood.suite.threshold import Threshold, calibration_sizes
 from lightning_ood.tasks import task_named
 
@@ -183,13 +183,13 @@ class DetectorSuite:
 
         For segmentation each score is a map, and the other methods judge its mean.
         """
-        return _score(self._fit_for(outputs), features, outputs)
+        return scores_of(self._fit_for(outputs), features, outputs)
 
     def p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
     ) -> Tensor:
         """The conformal p-value of each row. An ID row's is at most `a` with probability `a`."""
-        return _p_value(self._fit_for(outputs), detector, features, outputs)[0]
+        return p_values_of(self._fit_for(outputs), detector, features, outputs)[0]
 
     def p_value_of(
         self,
@@ -223,7 +223,7 @@ class DetectorSuite:
         fit = self._fit_for(outputs)
         if fdr is None:
             threshold = Threshold.of(fit, self.alpha if alpha is None else alpha, self.confidence)
-            return threshold(*_p_value(fit, detector, features, outputs))
+            return threshold(*p_values_of(fit, detector, features, outputs))
         if alpha is not None:
             raise ValueError("`alpha` and `fdr` are two ways to choose a threshold. Pass one.")
         p_values = self.p_value(features, detector, **outputs)
@@ -234,7 +234,7 @@ class DetectorSuite:
     ) -> Tensor:
         """One p-value for the claim that this set is distributed as the calibration rows are."""
         fit = self._fit_for(outputs)
-        return fit.drift_p_value(_one_score(fit, detector, features, outputs), detector)
+        return fit.drift_p_value(one_score_of(fit, detector, features, outputs), detector)
 
     def to(self, device: torch.device | str) -> Self:
         """A suite on `device`. Like `Tensor.to`, it leaves this one where it is."""
@@ -276,33 +276,6 @@ class DetectorSuite:
 def _identified(rows: Rows) -> Rows:
     """The reference takes only a sample of a map's pixels, by which it could not be known again."""
     return rows.replace(hashes=row_hashes(rows.first_column.float())) if rows.task.dense else rows
-
-
-def _pieces(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> Iterator[Rows]:
-    for piece in pieces(in_order({"features": features, **outputs}, fit.names)):
-        yield fit.conform(as_rows(fit.example.task, **piece))
-
-
-def _score(fit: Fit, features: Array | None, outputs: dict[str, Any]) -> dict[str, Tensor]:
-    first, *rest = map(partial(fit.score, checked=True), _pieces(fit, features, outputs))
-    if not rest:
-        return first
-    return {name: torch.cat([part[name] for part in (first, *rest)]) for name in first}
-
-
-def _one_score(fit: Fit, name: str, features: Array | None, outputs: dict[str, Any]) -> Tensor:
-    fit.calibration_of(name)
-    return per_row(_score(fit.only(name), features, outputs))[name]
-
-
-def _p_value(
-    fit: Fit, name: str, features: Array | None, outputs: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    """And the predicted classes, where it is taken within those."""
-    scores, predicted = _one_score(fit, name, features, outputs), None
-    if fit.per_class:
-        predicted = torch.cat([*map(fit.predicted, _pieces(fit, features, outputs))])
-    return fit.p_value(scores, name, predicted), predicted
 
 
 # What the rest of the package needs of a suite, and users do not.

@@ -226,3 +226,20 @@ def test_metric_streams_both_sides_and_keeps_its_reference(kl):
         == pytest.approx(evaluated(kl).score.overall)
     )
     assert sum(t.numel() for part in metric.metric_state.values() for t in part) < 150
+
+
+def test_a_large_profile_is_saved_abridged_and_keeps_its_results():
+    generator = torch.Generator().manual_seed(0)
+    y = torch.arange(6000) % 300
+    centres = 2 * torch.randn(300, 512, generator=generator)
+    x, test = (centres[y] + torch.randn(2, 6000, 512, generator=generator)).relu().double()
+    for each in x, test:
+        each[:, 0], each[:, 1] = 0.1, 1e9 + each[:, 1]
+    profile = CredibilityProfile.fit(x, y)
+    state = profile.state()
+    assert sum(each.nbytes for each in state["reference"][2]) < profile.reference.table.nbytes / 3
+    found, expected = (
+        (each.vus().overall, each.evaluate(test, y).score.overall, each.evaluate(test, y).baseline)
+        for each in (CredibilityProfile.from_state(state), profile)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

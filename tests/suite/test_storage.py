@@ -10,6 +10,7 @@ import torch
 
 from lightning_ood import DetectorSuite
 from lightning_ood.detectors import KNN
+from lightning_ood.suite import storage
 from tests.detectors.samples import NearestMean
 from tests.support import FAR, TRAIN, VAL, python
 
@@ -104,3 +105,13 @@ def test_a_mount_that_lacks_a_call(suite, monkeypatch, lacking):
     suite.save("suite")
     assert os.listdir() == ["suite"]
     assert DetectorSuite.load("suite").alpha == 0.1
+
+
+def test_tensors_are_stored_in_a_narrower_type_only_where_that_is_exact():
+    halves = torch.randn(100_000).half().float()
+    nearly = torch.cat([halves, torch.tensor([0.1])])
+    counts = torch.arange(100_000)
+    tree = {"twice": [halves, halves], "nearly": nearly, "counts": counts, "large": counts << 40}
+    storage.write("tree.safetensors", tree)
+    assert os.path.getsize("tree.safetensors") < 100_100 * (2 + 4 + 4 + 8)
+    torch.testing.assert_close(storage.read("tree.safetensors"), tree, rtol=0, atol=0)
