@@ -40,6 +40,9 @@ class Detector(Component, ABC):
     """Of `features`, `labels`, `logits`, `softmax` (logits of classes that exclude each other),
     `head`, `variances` and `members`. Alternatives are written `"logits or variances"`."""
 
+    bulk: ClassVar[tuple[str, ...]] = ()
+    """Its large tensors whose rounding errors average out, so that half precision is enough."""
+
     def lacks(self, available: Collection[str]) -> list[str]:
         return [
             need

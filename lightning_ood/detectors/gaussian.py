@@ -32,6 +32,7 @@ class _Gaussian(InSpan, Detector):
     jitter: float = JITTER
 
     of: ClassVar[Literal["features", "unit_features"]] = "features"
+    bulk: ClassVar[tuple[str, ...]] = ("means",)
 
     def __post_init__(self) -> None:
         require_fraction(self.shrinkage, "shrinkage")
@@ -147,6 +148,7 @@ class GMM(_Gaussian):
     A class without spread, such as one of a single row, borrows the pooled covariance.
     """
 
+    bulk = ()
     class_axes: Tensor | None = None
     """`[C, K, D]`, where every class has few rows. Zeros fill up the smaller classes."""
     lone_peaks: Tensor | None = None

@@ -36,6 +36,7 @@ class FDBD(Detector):
     """Minus the mean distance to the decision boundaries, over the radius (arXiv:2312.11536)."""
 
     needs = ("features", "head", "softmax")
+    bulk = ("inverse_gaps",)
 
     def statistics(self) -> dict[str, Statistic]:
         return {"moments": Moments(by=None)}

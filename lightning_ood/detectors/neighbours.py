@@ -13,9 +13,10 @@ from lightning_ood.functional.compact import InSpan, along, inner_packed, packed
 from lightning_ood.functional.density import Kernels, check_bandwidth
 from lightning_ood.functional.gaussian import whiten
 from lightning_ood.functional.neighbours import Index
-from lightning_ood.functional.numerics import length, logsumexp, squared_length, typical
+from lightning_ood.functional.numerics import inner, length, logsumexp, squared_length, typical
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Statistic
+from lightning_ood.statistics.ids import ids_of
 from lightning_ood.statistics.sampling import BANK_SIZE
 
 
@@ -55,6 +56,9 @@ class KNN(InSpan, _Searching):
     normalize: bool = True
     whiten: bool = False
 
+    bulk = ("points",)
+    ids = None  # Of the points, in the reference data, if they came with any.
+
     @property
     def index(self) -> Index:
         return Index(self.points, self.half_norms, self.sketch)
@@ -65,7 +69,7 @@ class KNN(InSpan, _Searching):
         return 0.02 * float((-2 * self.half_norms).median().sqrt())
 
     def fit(self, bank: FeatureBank) -> None:
-        points = bank.features()
+        points, self.ids = bank.features(), ids_of(bank.keys.sort().values)
         if self.normalize:
             points /= length(points)[:, None]
         self.centre = points.mean(0) if self.normalize else typical(points)
@@ -94,14 +98,33 @@ class KNN(InSpan, _Searching):
             self.points = (points @ matrix.T).to(self.points)
 
     def score(self, rows: Rows) -> Tensor:
-        queries = (rows.unit_features if self.normalize else rows.features) - self.centre
-        queries, missed = split(queries if self.axes is None else queries / self.scales, self.axes)
-        if self.whiten:
-            queries = inner_packed(queries, self.whitening)
+        queries, missed = self._queries(self._centred(rows))
         kth = self.index.search(queries, self.k)[1][:, -1]
         # The products only choose the point. Subtracting it keeps the digits that they cancel.
         within = torch.linalg.vector_norm(queries - self.points[kth], dim=1)
         return within if self.axes is None else (within.square() + self.outside * missed).sqrt()
+
+    def nearest(self, rows: Rows) -> Tensor:
+        """The position of each row's nearest point."""
+        return self.index.search(self._queries(self._centred(rows))[0], 1)[1][:, 0]
+
+    def blame(self, rows: Rows, nearest: Tensor) -> Tensor:
+        """`[N, D]`: how much of the squared distance a change of that column alone could remove."""
+        centred = self._centred(rows)
+        steps, missed = self._queries(torch.eye(centred.shape[1]).to(centred))
+        slopes = inner(self._queries(centred)[0] - self.points[nearest], steps)
+        if self.axes is not None:
+            scaled = centred / self.scales
+            slopes += self.outside * (scaled - along(scaled, self.axes) @ self.axes) / self.scales
+        return slopes.square() / (squared_length(steps) + self.outside * missed)
+
+    def _centred(self, rows: Rows) -> Tensor:
+        return (rows.unit_features if self.normalize else rows.features) - self.centre
+
+    def _queries(self, centred: Tensor) -> tuple[Tensor, Tensor | float]:
+        """In the points' coordinates, and the squared length of what those miss."""
+        queries, missed = split(centred if self.axes is None else centred / self.scales, self.axes)
+        return inner_packed(queries, self.whitening) if self.whiten else queries, missed
 
 
 @dataclass(eq=False)

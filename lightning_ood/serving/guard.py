@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -17,6 +18,7 @@ from lightning_ood.detectors.catalogue import COMBINED, Detectors
 from lightning_ood.engine import fitting, report
 from lightning_ood.engine.calibration import calibrate
 from lightning_ood.engine.data import ID, Labels, Source, as_loader, first_batched, require_distinct
+from lightning_ood.engine.data import _as_inputs as as_inputs
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.rehearsal import reader_by_hand
@@ -31,7 +33,8 @@ from lightning_ood.private import changes_to, is_compiled, traced_as_in_export
 from lightning_ood.rows import Rows
 from lightning_ood.serving.adoption import adopted, reader_for
 from lightning_ood.statistics.base import moved
-from lightning_ood.suite.detect import per_row
+from lightning_ood.suite.detect import Scores, per_row
+from lightning_ood.suite.explanation import compared, explanation
 from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.suite import DetectorSuite, fit_of, input_columns, with_columns
 from lightning_ood.suite.threshold import Threshold
@@ -199,6 +202,26 @@ class GuardedModel(nn.Module):
         # An exported file that named our tuple could not be loaded without this library.
         return judged if torch.compiler.is_exporting() else Guarded(*judged)
 
+    @torch.no_grad()
+    def explain(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
+        """Each row's verdict and the reasons, as columns for `pandas.DataFrame`.
+
+        It takes what the guard takes, or one array or DataFrame.
+
+        Returns:
+            `p_value`; `is_ood`; `cause`, which is `"novelty"` or `"shift"`; the `view` that shows
+            it most; for a flat input, the `column` that is most to blame; and where the suite keeps
+            reference rows, the index of the nearest as `neighbour`.
+        """
+        self._require_ready()
+        if len(args) == 1 and (isinstance(args[0], np.ndarray) or columns_of(args[0])):
+            table = as_inputs("x", args[0], self.model, input_columns(self.suite))
+            args = (self._runtime.transfer(table),)
+        _, fit, rows = self._read(args, kwargs)
+        scores, p_value, is_ood = self._verdicts(fit, rows)
+        reasons = explanation(fit, scores, compared(fit, rows, is_table(self._reader.layout)))
+        return {"p_value": p_value.cpu().numpy(), "is_ood": is_ood.cpu().numpy()} | reasons
+
     def _require_ready(self) -> None:
         if self.model.training:
             raise ValueError(
@@ -214,6 +237,12 @@ class GuardedModel(nn.Module):
         with uncompiled if eagerly else nullcontext(), self._runtime.precision():
             output, rows = self._reader.run(partial(network, *args, **kwargs), [args, kwargs])
         return output, fit, fit.conform(rows)
+
+    def _verdicts(self, fit: Fit, rows: Rows) -> tuple[Scores, Tensor, Tensor]:
+        scores = per_row(fit.score(rows))
+        predicted = fit.predicted(rows) if fit.per_class else None
+        p_value = fit.p_value(scores[COMBINED], COMBINED, predicted)
+        return scores, p_value, self._threshold(p_value, predicted)
 
     def _source(
         self, name: str, data: Data, like: DataLoader | None = None, labels: Labels = Labels.ID
@@ -249,9 +278,12 @@ def _judge(
     guard: GuardedModel, mark: str, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[Any, Tensor, Tensor]:
     output, fit, rows = guard._read(args, kwargs)
-    predicted = fit.predicted(rows) if fit.per_class else None
-    p_value = fit.p_value(per_row(fit.score(rows))[COMBINED], COMBINED, predicted)
-    return output, p_value, guard._threshold(p_value, predicted)
+    return output, *guard._verdicts(fit, rows)[1:]
+
+
+def is_table(layout: Layout) -> bool:
+    view = layout.views.get("input")
+    return view is not None and view.form == "flat" and view.width <= (view.max_width or view.width)
 
 
 def _require_servable(layout: Layout, adapt: Callable[[Any], Any] | None) -> None:

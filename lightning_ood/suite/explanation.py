@@ -6,17 +6,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ood.detectors import KNN
 from lightning_ood.detectors.catalogue import NOVELTY, SHIFT
 from lightning_ood.functional.numerics import exact
 from lightning_ood.functional.rarity import Rarity
+from lightning_ood.rows import INPUT, Rows
+from lightning_ood.statistics.base import moved
 from lightning_ood.suite.combine import kind_of, least_spreads
-from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.fit import INPUT_ARGUMENT, Fit
 
-FEATURES = "features"
+FEATURES, COLUMN = "features", "column"
+
+
+def explanation(
+    fit: Fit, scores: Mapping[str, Tensor], found: Mapping[str, Tensor]
+) -> dict[str, np.ndarray]:
+    """Columns for a table, from the rows' scores and what `compared` found for them."""
+    columns = _causes(fit, scores) if fit.calibration else {}
+    columns |= {name: each.cpu().numpy() for name, each in found.items()}
+    if COLUMN in columns and (names := fit.names.get(INPUT_ARGUMENT)):
+        columns[COLUMN] = np.array(names, object)[columns[COLUMN]]
+    return columns
 
 
 @exact()
-def causes(fit: Fit, scores: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+def compared(fit: Fit, rows: Rows, is_table: bool) -> dict[str, Tensor]:
+    """With the nearest reference row that is kept: its index and, in a table, the oddest column."""
+    banks = [each for each in fit.detectors.values() if isinstance(each, KNN)]
+    if not banks:
+        return {}
+    bank = min(banks, key=lambda each: each.view != (INPUT if is_table else None))
+    own = rows.outputs().to(fit.device, fit.example.dtype).view(bank.view)
+    if "features" not in own:
+        return {}
+    nearest, found = bank.nearest(own), {}
+    if is_table and bank.view == INPUT:
+        found[COLUMN] = bank.blame(own, nearest).argmax(1)
+    if bank.ids is not None:
+        found["neighbour"] = bank.ids[nearest]
+    return moved(found, rows.device)
+
+
+@exact()
+def _causes(fit: Fit, scores: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     """Each row's `cause`, the larger part of `combined`, and the `view` that shows it most."""
     counted = [fit.detectors[name] for name in fit.combiner.names]
     usual = torch.stack([fit.calibration_of(each.name) for each in counted]).double()

@@ -18,11 +18,14 @@ from lightning_ood.functional.guarantees import (
 )
 from lightning_ood.functional.numerics import exact, sort
 from lightning_ood.functional.ties import find_ties, snapped
-from lightning_ood.rows import Head, Rows
+from lightning_ood.rows import INPUT, Head, Rows
 from lightning_ood.statistics.base import moved
 from lightning_ood.statistics.seen import Seen, held_out
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.detect import Scores, detect, per_row
+
+INPUT_ARGUMENT = f"views[{INPUT!r}]"
+"""The key in `Fit.names` of the model's input."""
 
 
 class Traits(NamedTuple):

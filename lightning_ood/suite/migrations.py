@@ -29,6 +29,8 @@ def _from_1(tree: Tree) -> Tree:
         provenance |= {"left_out": None, "data": []}
     return {
         "alpha": tree["alpha"],
+        "confidence": None,
+        "per_class": False,
         "task": tree["task"],
         "wanted": tree["wanted"] and components(tree["wanted"]),
         "rule": {"kind": "mean", "state": {}},
@@ -39,7 +41,7 @@ def _from_1(tree: Tree) -> Tree:
             "views": {},
             "combiner": {"kind": "mean", "state": mean | {"names": names}},
             "calibration": tree["calibration"],
-            "traits": {name: (1.0, torch.empty(3, 0)) for name, _ in tree["calibration"]},
+            "traits": {name: (1.0, torch.empty(3, 0), None) for name, _ in tree["calibration"]},
             "names": {},
             "seen": {},
             "fallback": None,

@@ -16,13 +16,13 @@ from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import COMBINED, Detectors, resolve
 from lightning_ood.functional.guarantees import discoveries
 from lightning_ood.functional.numerics import exact
-from lightning_ood.rows import INPUT, Head, Rows
+from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics.reference import Reference
 from lightning_ood.statistics.sampling import row_hashes
 from lightning_ood.suite import schema, storage
 from lightning_ood.suite.combine import DEFAULT_RULE, Combiner, as_combiner
 from lightning_ood.suite.detect import per_row
-from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.fit import INPUT_ARGUMENT, Fit
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.inputs import as_rows, in_order, names_in
 from lightning_ood.suite.queries import one_score_of, p_values_of, scores_of
@@ -295,17 +295,14 @@ def with_fit(suite: S, fit: Fit) -> S:
     return suite
 
 
-_INPUT_ARGUMENT = f"views[{INPUT!r}]"
-
-
 def input_columns(suite: DetectorSuite) -> list[str] | None:
     """The names of the model's inputs, where the reference was a DataFrame."""
-    return fit_of(suite).names.get(_INPUT_ARGUMENT)
+    return fit_of(suite).names.get(INPUT_ARGUMENT)
 
 
 def with_columns(suite: S, columns: list[str] | None) -> S:
     fit = fit_of(suite)
-    names = fit.names | ({_INPUT_ARGUMENT: columns} if columns else {})
+    names = fit.names | ({INPUT_ARGUMENT: columns} if columns else {})
     return with_fit(suite, fit._replace(names=names))
 
 
@@ -329,7 +326,7 @@ def from_tree(kind: type[S], tree: schema.SavedSuite, own: schema.OwnClasses) ->
     wanted = schema.load_detectors(tree["wanted"], own) if tree["wanted"] else None
     rule = schema.load_combiner(tree["rule"], own)
     suite = kind(wanted, alpha=tree["alpha"], task=tree["task"], combiner=rule)
-    suite.confidence, suite.per_class = tree.get("confidence"), tree.get("per_class", False)
+    suite.confidence, suite.per_class = tree["confidence"], tree["per_class"]
     suite._fit = schema.load_fit(tree["fit"], task_named(suite.task), own)
     suite.profile = CredibilityProfile.from_state(tree["profile"]) if tree["profile"] else None
     suite.provenance = tree["provenance"]

@@ -93,7 +93,6 @@ def test_every_detector_on_features_and_every_guarantee_exports():
         for n, kind in CATALOGUE.items()
         if not kind().lacks({"features", "labels", "logits", "softmax", "head"})
     ]
-    names.remove("she")
     guard = GuardedModel(model, by_hand(model, names, alpha=0.2, per_class=True, confidence=0.8))
     served = in_onnx_runtime(guard, (FAR[:4],))
     for x in (TEST[0], FAR[:1], FAR[:3] * torch.nan):

@@ -12,7 +12,7 @@ import warnings
 
 import torch
 
-from tests.benchmarks.speed import detectors, metrics, suite, trainer, wide
+from tests.benchmarks.speed import detectors, metrics, serving, suite, trainer, wide
 from tests.benchmarks.speed.timing import COLUMNS, heading
 
 SECTIONS = {
@@ -24,9 +24,14 @@ SECTIONS = {
     "scores": metrics.scores,
     "credibility": metrics.credibility,
     "trainer": trainer.run,
+    "serving": serving.run,
     "detectors": detectors.run,
 }
-OWN_COLUMNS = {detectors.run: detectors.COLUMNS, wide.run: wide.COLUMNS}
+OWN_COLUMNS = {
+    detectors.run: detectors.COLUMNS,
+    wide.run: wide.COLUMNS,
+    serving.run: serving.COLUMNS,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")

@@ -81,7 +81,7 @@ def resnet():
 
 
 def run(device):
-    """In a Trainer, and serving"""
+    """In a Trainer"""
     quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
     with tempfile.TemporaryDirectory() as folder:
         options = {"accelerator": device, "devices": 1, "default_root_dir": folder, "max_epochs": 1}
@@ -170,13 +170,6 @@ def _beside_the_bare_model(trainer, device, name, model, rows):
             {"a bare forward pass": partial(paced, bare)},
             target=1 / 1.1,
             seconds=20,
-        )
-    for count in (32, 1):
-        x = torch.randn(count, 3, 224, 224, device=device)
-        compare(
-            f"`GuardedModel`, {count} of them",
-            partial(paced, guarded, x),
-            {"the model alone": partial(paced, model, x)},
         )
 
 
