@@ -18,6 +18,7 @@ nav:
   - models.md
   - default.md
   - guard.md
+  - monitoring.md
   - suite.md
   - detectors.md
   - metrics.md

@@ -85,6 +85,22 @@ def test_calibration_rows_may_hide_their_dependence(kind):
     assert run_lengths(kind, 500, promised=10_000, rows=5000, runs=25, shuffled=True) > 10_000
 
 
+@pytest.mark.parametrize("spacing", [1, 40])
+def test_a_suite_on_overlapping_windows(spacing):
+    """Calibrated on consecutive windows, and on windows that are far apart."""
+
+    def series(rows):
+        return np.lib.stride_tricks.sliding_window_view(autoregressive(rng, rows + 7, 0.9), 8)
+
+    rng = np.random.default_rng(0)
+    suite, false_alarms = DetectorSuite(["mahalanobis"]).fit(series(3000)), 0
+    for _ in range(10):
+        monitor = DriftMonitor(suite.calibrate(series(1000 * spacing)[::spacing]))
+        false_alarms += monitor.update(suite.p_value(series(10_000)))
+        assert monitor.update(suite.p_value(2 * series(200)))
+    assert false_alarms <= 1
+
+
 @pytest.mark.parametrize("kind", ["independent", "copies"])
 def test_a_small_calibration_set_lasts_on_long_streams(kind):
     assert run_lengths(kind, 100, promised=100_000, rows=50_000, runs=15) > 100_000
