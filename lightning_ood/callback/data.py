@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -19,6 +20,7 @@ from lightning_ood.engine.data import (
     named_loaders,
     require_distinct,
 )
+from lightning_ood.engine.loaders import batch_size_of
 from lightning_ood.engine.options import Data
 from lightning_ood.engine.state import State
 
@@ -56,8 +58,11 @@ class TrainerData:
         trainer = self.trainer
         if trainer.sanity_checking:
             return self.evaluated()[0]
+        batches = trainer.global_step * trainer.accumulate_grad_batches * (self.stage == "fit")
+        size = sum(batch_size_of(each) or 0 for each in flattened(self.train).values())
+        rows = batches * size * trainer.world_size or None
         if (given := self.state.options.reference_data) is not None:
-            return self._given("reference_data", given)
+            return replace(self._given("reference_data", given), trained_rows=rows)
         loaders = named_loaders(self._or_hook(self.train, "train_dataloader"))
         if len(loaders) > 1:
             raise ValueError(
@@ -66,9 +71,13 @@ class TrainerData:
             )
         if not loaders or not (limit := trainer.limit_train_batches):
             return None
-        batches = trainer.global_step * trainer.accumulate_grad_batches
-        trained = batches if self.stage == "fit" else 0
-        return Source("the training data", loaders[ID], limit=limit, stream_limit=trained or None)
+        return Source(
+            "the training data",
+            loaders[ID],
+            limit=limit,
+            stream_limit=batches or None,
+            trained_rows=rows,
+        )
 
     def calibration(self) -> Source | None:
         if self.trainer.sanity_checking:

@@ -40,13 +40,15 @@ class Source:
     limit: float | None = None
     """A number of batches a rank, or a fraction of them."""
     stream_limit: int | None = None
-    """A number of batches, for data that may be endless."""
+    """A number of batches, for data that may be endless: as many as training took of it."""
     index: int = 0
     """Its place among the loaders of an evaluation."""
     calibrates: bool = False
     """Then a limit takes a sample of all its rows, and not the first of them."""
     without: frozenset[int] = frozenset()
     """Indices in its dataset that are left out."""
+    trained_rows: int | None = None
+    """How many rows training has seen on all ranks, repeats included."""
 
 
 class Datasets(Protocol):

@@ -1,6 +1,7 @@
 """Fitting a suite on the model's present weights."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import asdict
@@ -15,13 +16,14 @@ from lightning_ood.engine.data import Source
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.origin import left_out
 from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.sample import Sample
 from lightning_ood.engine.scoring import Fitted
-from lightning_ood.engine.sweep import sweep
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import fingerprint
 from lightning_ood.rows import INPUT
 from lightning_ood.statistics.marginals import Marginals
 from lightning_ood.statistics.reference import Reference
+from lightning_ood.statistics.seen import of_sample
 from lightning_ood.suite.combine import DEFAULT_RULE, as_combiner
 from lightning_ood.suite.fitting import Recipe, add_rows, fit_reference
 from lightning_ood.suite.schema import Provenance
@@ -44,6 +46,7 @@ class ReferencePass(BlockConsumer):
         if detectors and layer and self.task.dense:  # Its features are a view of each whole input.
             detectors = [_viewing(each, layer) for each in detectors]
         self.recipe = Recipe(detectors, rule, given is not None and given.leads)
+        self.class_counts = Counter[int]()
         self.right = 0
         """How many rows have the label that the model predicts."""
 
@@ -57,6 +60,8 @@ class ReferencePass(BlockConsumer):
             "The model gave NaN or infinite values for some reference rows. Remove those rows; if "
             "it is all of them, training diverged.",
         )
+        if "labels" in rows:
+            self.class_counts.update(rows.labels.tolist())
         head, views = self.reader.logit_head, rows.views
         if self.options.hints.views is not None and INPUT not in self.options.hints.views:
             # The input may have been read for the profile alone.
@@ -78,12 +83,10 @@ def _viewing(detector: Detector, view: str) -> Detector:
 
 
 def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
-    """One pass over the reference data, whatever the number of detectors."""
+    """One pass over a sample of the reference data, whatever the number of detectors."""
     options, device = engine.options, engine.runtime.device
     consumer = ReferencePass(options, reader)
-    sweep(engine, source, reader, consumer)
-    with distributed.together():
-        consumer.flush()
+    share_read = Sample(engine, source, consumer).read()
     marginals = distributed.merged(consumer.marginals, device) or Marginals()
     right = distributed.reduced(consumer.right, add)
     if not (options.hints.task or options.hints.head) and _are_no_logits(reader, marginals, right):
@@ -96,6 +99,7 @@ def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
     )
     suite.profile = make_profile(options, reader, marginals.to("cpu"))
     fitted = fit_reference(consumer.reference, consumer.recipe, reader.logit_head)
+    fitted = fitted._replace(seen=of_sample(fitted.seen, share_read))
     return Fitted(with_fit(suite, fitted.to(device)), reader)
 
 

@@ -1,5 +1,6 @@
 """Looking inside a DataLoader, and rebuilding it over rows of our choice."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Set, Sized
 from copy import copy, deepcopy
@@ -47,6 +48,10 @@ def samplers_of(loader: Any) -> tuple[Any, Any]:
     """The batch sampler and the sampler, either of which may be None."""
     batches = own_batch_sampler(getattr(loader, "batch_sampler", None))
     return batches, getattr(batches, "sampler", getattr(loader, "sampler", None))
+
+
+def batch_size_of(loader: Any) -> int | None:
+    return getattr(samplers_of(loader)[0], "batch_size", None)
 
 
 def runs_in_order(loader: Any) -> bool:
@@ -107,12 +112,17 @@ class Selection(NamedTuple):
         """Whether its units are whole batches."""
         return bool(len(self.units)) and isinstance(self.units[0], list)
 
+    @property
+    def length(self) -> int:
+        """In batches."""
+        return math.ceil(len(self.units) / self.size)
+
     def distinct(self, without: Set[int] = frozenset()) -> "Selection":
         """Each index once: sorted or, among whole batches, where it first came."""
         if isinstance(self.units, range) and not without:
             return self
         if not isinstance(self.units, list):
-            return self._replace(units=np.setdiff1d(self.units, _as_array([*without])))
+            return self._replace(units=np.setdiff1d(self.units, as_array([*without])))
         if not self.is_grouped:
             return self._replace(units=sorted(set(self.units) - without))
         seen: set[Any] = set(without)
@@ -128,7 +138,7 @@ class Selection(NamedTuple):
             return self._replace(units=[*ours, *theirs]).distinct().units
         if isinstance(ours, range) and isinstance(theirs, range):
             return max(ours, theirs, key=len)
-        return np.union1d(_as_array(ours), _as_array(theirs))
+        return np.union1d(as_array(ours), as_array(theirs))
 
     def indices(self) -> Indices:
         units: Any = self.units
@@ -173,11 +183,11 @@ def taken(indices: Indices, places: Indices) -> Indices:
     if isinstance(indices, list):
         return [indices[place] for place in places]
     if isinstance(indices, range):
-        return indices.start + indices.step * _as_array(places)
-    return indices[_as_array(places)]
+        return indices.start + indices.step * as_array(places)
+    return indices[as_array(places)]
 
 
-def _as_array(indices: Any) -> np.ndarray:
+def as_array(indices: Any) -> np.ndarray:
     if isinstance(indices, range):
         return np.arange(indices.start, indices.stop, indices.step)
     return np.asarray(indices, np.int64)

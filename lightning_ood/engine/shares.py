@@ -169,12 +169,16 @@ def limited(batches: int, limit: float | None) -> int:
     return min(batches, limit if isinstance(limit, int) else max(1, int(limit * batches)))
 
 
+def own_part(selection: Selection, shared: bool) -> Selection:
+    turn = slice(distributed.rank(), None, distributed.world_size())
+    return selection._replace(units=selection.units[turn]) if shared else selection
+
+
 def from_selection(source: Source, shared: bool, selection: Selection, start: int = 0) -> Share:
-    world, rank = distributed.world_size(), distributed.rank()
-    own = selection._replace(units=selection.units[rank::world]) if shared else selection
+    own = own_part(selection, shared)
 
     def batches() -> Iterator[tuple[Any, Tensor]]:
-        reseed(source, rank)
+        reseed(source, distributed.rank())
         done = start
         for batch, indices in own.batches():
             count = rows_in(batch)
@@ -184,7 +188,7 @@ def from_selection(source: Source, shared: bool, selection: Selection, start: in
                 yield batch, interleaved(done, count)
             done += count
 
-    return Share(batches(), math.ceil(len(own.units) / own.size), start)
+    return Share(batches(), own.length, start)
 
 
 def from_stream(

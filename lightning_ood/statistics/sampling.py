@@ -16,6 +16,8 @@ from lightning_ood.statistics.base import Statistic, require_room
 
 BANK_SIZE = 50_000
 SMALL_BANK = 4096
+ROWS_A_CLASS = 128
+"""How many a sample keeps even of a rare class, if there is room."""
 _LANES = 64
 
 
@@ -71,9 +73,24 @@ def _smallest_distinct(keys: Tensor, count: int) -> Tensor:
     return order[keys.diff(prepend=keys[:1] - 1) != 0][:count]
 
 
+def _first_of_classes(table: Tensor, most: int) -> Tensor:
+    """Of `[2, N]` keys and labels, each class's smallest keys. The classes take turns at `most`."""
+    for line in range(2):
+        table = table[:, table[line].argsort(stable=True)]
+    table = table[:, table.diff(prepend=table[:, :1] - 1).any(0)]
+    labels = table[1].contiguous()
+    turns = torch.arange(len(labels), device=labels.device) - torch.searchsorted(labels, labels)
+    order = table[0].argsort(stable=True)
+    order = order[turns[order].argsort(stable=True)]
+    return table[:, order[turns[order] < ROWS_A_CLASS][:most]]
+
+
 @dataclass(eq=False)
 class FeatureBank(Statistic):
-    """Every row's features or, past `size` rows, a uniform sample of the distinct ones."""
+    """Every row's features or, past `size` rows, a uniform sample of the distinct ones.
+
+    Up to half of it is reserved for each class's first rows, as a class with none would seem OOD.
+    """
 
     size: int = BANK_SIZE
 
@@ -83,6 +100,7 @@ class FeatureBank(Statistic):
         self.store = torch.empty(0)
         self.keys = torch.empty(0, dtype=torch.long)
         self.slots = torch.empty(0, dtype=torch.long)
+        self.reserved = torch.empty(2, 0, dtype=torch.long)  # Keys and labels.
 
     def features(self) -> Tensor:
         """A new tensor of the kept rows in key order, so that any prefix is a sample too."""
@@ -90,11 +108,19 @@ class FeatureBank(Statistic):
         return torch.index_select(self.store, 0, slots, out=allocate(self.store, len(slots)))
 
     def update(self, rows: Rows) -> None:
-        self._add(keyed(rows).keys, rows.features, len(rows))
+        keys = keyed(rows).keys
+        if "labels" in rows:
+            self._reserve(torch.stack([keys, rows.labels]))
+        self._add(keys, rows.features, len(rows))
 
     def merge(self, other: Self) -> None:
         if other.seen:
+            self._reserve(other.reserved)
             self._add(other.keys, other.store[other.slots], other.seen)
+
+    def _reserve(self, table: Tensor) -> None:
+        table = torch.cat([self.reserved.to(table), table], 1)
+        self.reserved = _first_of_classes(table, self.size // 2)
 
     def _add(self, keys: Tensor, features: Tensor, seen: int) -> None:
         self._make_room(min(self.seen + seen, self.size), features)
@@ -104,7 +130,10 @@ class FeatureBank(Statistic):
             self.store[old : len(keys)] = features
             self.keys, self.slots = keys, torch.arange(len(keys), device=keys.device)
             return
-        chosen = _smallest_distinct(keys, self.size)
+        chosen = _smallest_distinct(keys, len(keys))
+        places = torch.searchsorted(keys[chosen], self.reserved[0].to(keys).contiguous())
+        others = torch.ones_like(chosen).index_fill_(0, places, 0).bool()
+        chosen = torch.cat([chosen[~others], chosen[others]])[: self.size]
         staying, entering = chosen[chosen < old], chosen[chosen >= old]
         taken = self.slots.to(keys)[staying]
         free = keys.new_ones(self.size).index_fill_(0, taken, 0).nonzero()[: len(entering), 0]

@@ -19,6 +19,7 @@ Seen = dict[str, Tensor]
 KEPT = 2**17
 _FEWEST_ROWS = 19  # That can flag at 5%.
 _MANY_DISTINCT = 500
+_SHARE = "share"
 
 
 def _hashes(rows: Rows) -> dict[str, Tensor]:
@@ -67,6 +68,11 @@ class SeenRows(Statistic):
             self.tables()
 
 
+def of_sample(seen: Seen, share: float) -> Seen:
+    """Noting that the reference is only this share of the rows that the model knows."""
+    return seen if share == 1 else seen | {_SHARE: torch.tensor(share)}
+
+
 def held_out(rows: Rows, seen: Seen) -> Tensor:
     """Which rows may calibrate: all, unless more are reference rows than chance explains."""
     usable = torch.ones(len(rows), dtype=torch.bool)
@@ -80,8 +86,10 @@ def held_out(rows: Rows, seen: Seen) -> Tensor:
         if not _beyond_chance(counts[places[matched].unique()], counts, int(checked.sum())):
             continue
         usable = checked & ~matched
+        # Each row that is found in a sample stands for others, which cannot be picked out.
+        unfound = matched.sum() * (1 / float(seen.get(_SHARE, 1)) - 1)
         # A small remainder may be no more than the rows whose rounding fell the other way.
-        if usable.sum() < max(_FEWEST_ROWS, checked.sum() / 10):
+        if usable.sum() < max(_FEWEST_ROWS, checked.sum() / 10, 5 * unfound):
             raise NotHeldOutError(
                 f"The calibration rows are not held out: {matched.sum()} of the {checked.sum()} "
                 "that were checked are also reference rows, which score lower than fresh rows do. "

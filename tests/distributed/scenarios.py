@@ -18,7 +18,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from lightning_ood import OODAUROC, DetectorSuite, GuardedModel, OODCallback
+from lightning_ood import OODAUROC, DetectorSuite, GuardedModel, OODCallback, distributed
 from lightning_ood.detectors import KNN, MSP
 from tests import support
 from tests.detectors.samples import NearestMean
@@ -96,6 +96,22 @@ def ood_label():
     return evaluate(loader(TEST[0], labels), callback={"ood_label": -1})
 
 
+def sampled(form):
+    """A third of the rows, of which the last class has three."""
+    x, y = TRAIN
+    kept = (y != 2) | (y.eq(2).cumsum(0) <= 3)
+    rows, own = (x[kept], y[kept]), slice(dist.get_rank(), None, WORLD)
+    train = {
+        "copies": lambda: loader(*rows, batch_size=5 * WORLD),
+        "shards": lambda: loader(*(part[own] for part in rows)),
+        "sampler": lambda: loader(*rows, sampler=range(len(rows[0]))[own]),
+        "stream": lambda: DataLoader(Stream(rows, False), 8),
+        "batches": lambda: list(loader(*rows, batch_size=4)),
+    }[form]()
+    options = {"detectors": ["mahalanobis", KNN(bank_size=20)], "max_reference_rows": 50}
+    return evaluate(loader(*TEST), train, callback=options)
+
+
 def share_of_the_work():
     def forward(module, batch):
         rows.append(len(batch[0]))
@@ -146,6 +162,28 @@ def metrics():
             metric.update(*case.arguments(torch.arange(dist.get_rank(), ROWS, active)))
         found[name] = metric.compute(), metric.compute()
     return found
+
+
+def groups():
+    """Rank 0 is a group of its own, and the others' group is not numbered as they are."""
+    group, _ = dist.new_subgroups_by_enumeration([[0], [*range(1, WORLD)]][:WORLD])
+    place, size = dist.get_rank(group), dist.get_world_size(group)
+    metric = OODAUROC(process_group=group)
+    metric.update(SCORES[place::size], IS_OOD[place::size])
+    with distributed.among(group), torch.inference_mode():
+        found = guarded(Model().net, TRAINING, VALIDATION, loader(*TEST))
+    return found | {"auroc": metric.compute()}
+
+
+def failure_in_a_merge():
+    """One rank's value cannot be sent, and then one's cannot be joined."""
+    last, messages = dist.get_rank() == WORLD - 1, []
+    for odd in (lambda: None, "text"):
+        try:
+            distributed.reduced(odd if last else 1, lambda ours, theirs: ours + theirs)
+        except Exception as error:
+            messages.append(str(error))
+    return messages, distributed.reduced(dist.get_rank() or None, max)
 
 
 def one_device_afterwards():
@@ -228,6 +266,12 @@ EXACT = {
             "detectors": [KNN(bank_size=50), NearestMean(), MSP(fit_temperature=True), "she"]
         },
     ),
+    "sampled_copies": lambda: sampled("copies"),
+    "sampled_shards": lambda: sampled("shards"),
+    "sampled_by_rank": lambda: sampled("sampler"),
+    "sampled_stream": lambda: sampled("stream"),
+    "sampled_batches": lambda: sampled("batches"),
+    "groups": groups,
     "suite_alone": suite_alone,
     "plain_ddp": plain_ddp,
     "fabric": fabric,
@@ -242,6 +286,7 @@ OTHERS = {
     "training": training,
     "failure_in_a_pass": lambda: failure(1),
     "failure_in_the_loop": lambda: failure(2),
+    "failure_in_a_merge": failure_in_a_merge,
     "metrics": metrics,
     "one_device": one_device_afterwards,
     "persistent": persistent_metric,

@@ -117,6 +117,19 @@ def test_an_error_on_one_rank_reaches_all(ranks, name):
     assert all("only here" in message for message in found_in(ranks, name))
 
 
+def test_an_error_in_a_merge_reaches_all_and_leaves_them_in_step(ranks):
+    for (unsent, unjoined), greatest in found_in(ranks, "failure_in_a_merge"):
+        assert "local object" in unsent
+        assert "unsupported operand" in unjoined
+        assert greatest == len(ranks) - 1
+
+
+def test_all_ranks_have_the_same_bits(ranks):
+    first, *others = found_in(ranks, "detectors")
+    for found in others:
+        torch.testing.assert_close(found, first, rtol=0, atol=0)
+
+
 def test_every_metric_with_an_empty_rank(ranks):
     for found in found_in(ranks, "metrics"):
         for name, case in CASES.items():
