@@ -116,6 +116,7 @@ class Rows(Table):
         variances: `[N, K]`, as a regressor predicts them.
         members: `[N, M, C]` logits, or means, from an ensemble's members.
         means: `[N, K]`, a regressor's predictions.
+        real: `[N, T]`, which of the tokens in logits `[N, C, T]` are no padding.
         views: `[N, width]` for each other place where the model was read, by name.
         labels: `[N]` classes, which may have gaps.
         ids: `[N]` integers that identify the rows on any number of ranks.
@@ -134,6 +135,7 @@ class Rows(Table):
     ids: Tensor = ABSENT
     keys: Tensor = ABSENT
     hashes: Tensor = ABSENT
+    real: Tensor = ABSENT
 
     @property
     def device(self) -> torch.device:

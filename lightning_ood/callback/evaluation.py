@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
+from functools import partial
 
 from lightning.pytorch import Trainer
 
@@ -10,7 +11,7 @@ from lightning_ood.callback.data import TrainerData
 from lightning_ood.callback.runtime import TrainerRuntime, boards, checkpoint_folders, fast_dev_run
 from lightning_ood.engine import files
 from lightning_ood.engine.figures import Figures, evaluation_figures
-from lightning_ood.engine.loop import Loop, ScoredLoop
+from lightning_ood.engine.loop import LearningLoop, Loop, ScoredLoop
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted
@@ -81,9 +82,13 @@ class Stage(ABC):
     def _start_loop(self, combined: bool) -> Loop: ...
 
     @abstractmethod
-    def _obtain_fit(self) -> Fitted: ...
+    def _find_fit(self) -> Fitted | None: ...
 
-    def _scored_loop(self, combined: bool, with_ood: bool = True) -> ScoredLoop:
+    @abstractmethod
+    def _make_fit(self) -> Fitted: ...
+
+    def _scored_loop(self, combined: bool, with_ood: bool = True, learns: bool = False) -> Loop:
+        """With `learns`, any new fit waits until the first step has shown how to call the model."""
         runtime, trainer = self.engine.runtime, self.trainer
         # DDP broadcasts rank 0's buffers before this step, so there is nothing to restore.
         # Without that, each rank gets its own back at the end.
@@ -94,7 +99,13 @@ class Stage(ABC):
         with runtime.undisturbed():
             with distributed.together():
                 sources, ood = self.data.evaluated(), self.data.ood() if with_ood else []
-            return ScoredLoop(self.engine, self._obtain_fit(), sources, ood, combined)
+            found = self._find_fit()
+
+        def start() -> Loop:
+            with runtime.undisturbed():
+                return ScoredLoop(self.engine, found or self._make_fit(), sources, ood, combined)
+
+        return LearningLoop(self.engine, start, True) if learns and not found else start()
 
     def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> None:
         """As the current fit, or beside the checkpoint whose weights it is for."""
@@ -145,17 +156,22 @@ class Evaluation(Stage):
 
     def _start_loop(self, combined: bool) -> Loop:
         distributed.gathered(True)  # A rank without batches waits for this in `finish`.
-        return self._scored_loop(combined)
+        given = self.state.cache.suite
+        if given is not None and not given.provenance and not combined:  # It knows of no model.
+            return LearningLoop(self.engine, partial(self._scored_loop, combined), True)
+        return self._scored_loop(combined, learns=not combined)
 
-    def _obtain_fit(self) -> Fitted:
+    def _find_fit(self) -> Fitted | None:
         state, checkpoint = self.state, self.trainer.ckpt_path
         beside = [files.folder_of(str(checkpoint))] if checkpoint else []
         folders = [*beside, self.folder, *state.folders]
-        if (fitted := state.cache.find(self.engine, self.data, folders, state.name)) is None:
-            fitted = state.cache.make(self.engine, self.data, trained=False)
-            with forgiving("Saving the OOD fit"):  # A test may run from a read-only folder.
-                self._save(fitted.suite)
-            self._tidy()
+        return state.cache.find(self.engine, self.data, folders, state.name)
+
+    def _make_fit(self) -> Fitted:
+        fitted = self.state.cache.make(self.engine, self.data, trained=False)
+        with forgiving("Saving the OOD fit"):  # A test may run from a read-only folder.
+            self._save(fitted.suite)
+        self._tidy()
         return fitted
 
     def _publish(self, report: Report) -> None:

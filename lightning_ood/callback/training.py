@@ -17,13 +17,17 @@ from lightning_ood.callback.runtime import callbacks_of, fast_dev_run
 from lightning_ood.engine import checkpoints, files
 from lightning_ood.engine.data import ID, Source
 from lightning_ood.engine.figures import evaluation_figures, training_figures
-from lightning_ood.engine.loop import CheckedLoop, Loop, ScoredLoop
+from lightning_ood.engine.learning import learn
+from lightning_ood.engine.loop import CheckedLoop, LearningLoop, Loop
 from lightning_ood.engine.rehearsal import rehearse
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.engine.setbacks import forgiving
 from lightning_ood.engine.state import State
+from lightning_ood.model.batches import has_forward
+from lightning_ood.model.step import StepWatch
 from lightning_ood.model.weights import are_among, holding, nudged
+from lightning_ood.private import is_compiled
 
 
 class Training(Stage):
@@ -33,7 +37,8 @@ class Training(Stage):
         self.rehearsed = self.closed = False
         self.saves: Counter[int] = Counter()
         """How many checkpoints were saved at each step."""
-        self._check: CheckedLoop | None = None
+        self._step: StepWatch | None = None
+        self._has_validated = False
         self._last_scored_epoch = -1
         self._inherited: dict[str, bool] = {}
 
@@ -46,11 +51,36 @@ class Training(Stage):
                 files.require_writable(folder, self.state.name)
 
     def rehearse(self, batch: Any) -> None:
-        """Once, at the start, so that a mistake in the set-up does not wait for the end."""
+        """Once, at the start, so that a mistake in the set-up does not wait for the end.
+
+        Unless a sanity check has shown how the model is called, this batch's step has to first.
+        """
         if self._is_lazy():
             return
+        model = self.engine.runtime.model
+        # A watched step runs uncompiled, which could change its rounding and so the training.
+        if all(distributed.gathered(self._has_validated)) or (
+            is_compiled(model) and has_forward(model)
+        ):
+            self._rehearse(batch)
+        else:
+            self._step = self.until_teardown.enter_context(StepWatch(model, batch))
+
+    def end_step(self, before_backward: bool) -> None:
+        """Once a training step has run the model. Under manual optimisation it may go on."""
+        module = self.trainer.lightning_module
+        if (step := self._step) is None or (before_backward and not module.automatic_optimization):
+            return
+        self._step = None
+        step.__exit__()
+        if not self._has_validated:
+            learn(self.engine, step, last_word=not self.data.evaluated())
+        self._rehearse(step.batch)
+
+    def _rehearse(self, batch: Any) -> None:
         self.rehearsed = True
         self.state.remember(self.folder)
+        self.engine.agree_on_the_step()
         with self.engine.runtime.undisturbed(), distributed.together():
             data = self.data
             reference, others = data.reference(), data.ood()
@@ -66,9 +96,6 @@ class Training(Stage):
             if batch is not None:
                 with holding(self.engine.runtime.model, nudged(self.engine.runtime.model)):
                     self.state.cache.task = rehearse(self.engine, batch, others).task.name
-
-    def end_step(self, before_backward: bool) -> None:
-        """Once a training step has run the model."""
 
     def note_data(self) -> None:
         trainer = self.trainer
@@ -99,23 +126,32 @@ class Training(Stage):
             trainer.lightning_module.to(device)
 
     def _obtain_fit(self) -> Fitted:
-        cache = self.state.cache
-        return cache.find(self.engine, self.data) or cache.make(
-            self.engine, self.data, trained=True
-        )
+        return self._find_fit() or self._make_fit()
+
+    def _find_fit(self) -> Fitted | None:
+        return self.state.cache.find(self.engine, self.data)
+
+    def _make_fit(self) -> Fitted:
+        return self.state.cache.make(self.engine, self.data, trained=True)
 
     def _start_loop(self, combined: bool) -> Loop:
         if self._is_lazy():
             return Loop()
-        if self._is_due():
-            return self._scored_loop(combined)
-        checked = self._check is not None and self._check.done
-        if checked or combined or self.state.options.calibration_data is not None:
-            return Loop()
-        self._check = CheckedLoop(self.engine, self.state.cache.task, last_try=self.rehearsed)
-        return self._check
+        is_due, cache = self._is_due(), self.state.cache
+        if self._has_validated or combined:
+            return self._scored_loop(combined) if is_due else Loop()
+        earlier = cache.lessons.step
 
-    def _scored_loop(self, combined: bool, with_ood: bool = True) -> ScoredLoop:
+        def start() -> Loop:
+            """Validation outranks training, whose step may augment or run other weights."""
+            self._has_validated = True
+            if cache.lessons.step != earlier:
+                cache.task = None
+            return self._scored_loop(combined) if is_due else CheckedLoop(self.engine, cache.task)
+
+        return LearningLoop(self.engine, start, is_due)
+
+    def _scored_loop(self, combined: bool, with_ood: bool = True, learns: bool = False) -> Loop:
         """A bad row in `ood_data` must not end training, unless a callback awaits the results."""
         monitors = (str(getattr(each, "monitor", "")) for each in callbacks_of(self.trainer))
         awaited = any(each.startswith(self.prefix) for each in monitors)
@@ -123,7 +159,7 @@ class Training(Stage):
             with forgiving("`ood_data`"):
                 return super()._scored_loop(combined)
             with_ood = False
-        return super()._scored_loop(combined, with_ood)
+        return super()._scored_loop(combined, with_ood, learns)
 
     def _publish(self, report: Report) -> None:
         super()._publish(report)

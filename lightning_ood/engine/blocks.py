@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from lightning_ood.engine.options import Options
 from lightning_ood.functional.numerics import exact
-from lightning_ood.model.batches import first_tensor, texts_in
+from lightning_ood.model.batches import first_tensor, tensors_in, texts_in
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows, Table
@@ -62,7 +62,7 @@ class BlockConsumer(ABC):
 
     def block_of(self, rows: Rows, batch: Any) -> Block:
         options = self.options
-        if (found := self.task.find_targets(batch, options.get_labels)) is None:
+        if (found := self.reader.find_targets(batch, options.get_labels)) is None:
             return Block(rows)
         targets = self.task.targets(
             as_targets(found).to(rows.device),
@@ -79,14 +79,26 @@ class BlockConsumer(ABC):
 
 def _input_hashes(rows: Rows, batch: Any, layout: Layout) -> Tensor:
     """Of the inputs themselves, since the model's rounding depends on the rest of the batch."""
-    inputs, texts = first_tensor(batch), texts_in(batch)
-    if (inputs is None or inputs.ndim == 1) and texts is not None and len(texts) == len(rows):
+    arguments = layout.call and layout.call.arguments(batch)
+    named = tensors_in(arguments) if arguments else {"": first_tensor(batch)}
+    given = [each for path, each in named.items() if "mask" not in path or len(named) == 1]
+    inputs = [each for each in given if each is not None and each.ndim and each.numel()]
+    texts, are_flat = texts_in(batch), all(each.ndim == 1 for each in inputs)
+    if are_flat and texts is not None and len(texts) == len(rows):
         hashes = torch.tensor([zlib.crc32(text.encode(errors="replace")) for text in texts])
-    elif inputs is None or inputs.ndim == 1 or len(inputs) != len(rows) or inputs.is_sparse:
+    elif are_flat or layout.listed or any(x.is_sparse or len(x) != len(rows) for x in inputs):
         hashes = row_hashes(rows.first_column.bfloat16())
-    elif layout.padding is None:
-        hashes = row_hashes(inputs)
-    else:  # Zeros up to a round width add nothing to a hash, so the batch's length has no say.
-        flat = (inputs - int(layout.padding.pad or 0)).flatten(1)
-        hashes = row_hashes(pad(flat, (0, -flat.shape[1] % 256)))
+    else:
+        first, *others = inputs
+        if layout.padding is not None:
+            first = _rounded(first - int(layout.padding.pad or 0))
+        hashes = row_hashes(first)
+        for each in others:
+            hashes = hashes * 31 + row_hashes(_rounded(each)).to(hashes.device)
     return hashes.to(rows.device, non_blocking=True)
+
+
+def _rounded(inputs: Tensor) -> Tensor:
+    """Zeros up to a round width add nothing to a hash, so the batch's length has no say."""
+    flat = inputs.reshape(len(inputs), -1)
+    return pad(flat, (0, -flat.shape[1] % 256))

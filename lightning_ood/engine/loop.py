@@ -1,20 +1,22 @@
 """Following an evaluation loop that someone else drives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_ood import distributed
 from lightning_ood.engine.data import Labels, Source
+from lightning_ood.engine.learning import learn
 from lightning_ood.engine.loaders import real_rows, runs_in_order, samplers_of
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, ScoringPass, score_source
 from lightning_ood.engine.shares import interleaved
-from lightning_ood.engine.step_check import RunsACopyError
 from lightning_ood.engine.watch import Watcher
+from lightning_ood.model.step import StepWatch
 
 
 class Loop:
@@ -24,6 +26,9 @@ class Loop:
 
     def start_batch(self, batch: Any, index: int) -> None:
         pass
+
+    def catch_up(self, step: StepWatch, index: int) -> None:
+        """In place of `start_batch`, for a step that began before this loop did."""
 
     def batch_scores(self) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -38,40 +43,62 @@ class Loop:
         return None
 
 
-class CheckedLoop(Loop):
-    """Checks, on the first batch, that the loop's step feeds the model as our passes will.
+class LearningLoop(Loop):
+    """Learns from the first step how to call the model, and only then starts the loop proper."""
 
-    Args:
-        last_try: If the layout cannot be found on this batch, no later one will tell more.
-    """
+    def __init__(self, engine: Engine, start: Callable[[], Loop], is_scoring: bool) -> None:
+        self._engine, self._start, self.is_scoring = engine, start, is_scoring
+        self._loop: Loop | None = None
+        self._step: tuple[StepWatch, int] | None = None
 
-    def __init__(self, engine: Engine, task: str | None, last_try: bool) -> None:
-        self._engine, self._task, self._last_try = engine, task, last_try
-        self._started = self.done = False
-        self._watcher: Watcher | None = None
+    def _started(self) -> Loop:
+        if self._loop is None:
+            step, self._step = self._step, None
+            if step is not None:
+                step[0].__exit__()
+                learn(self._engine, step[0])
+            self._loop = self._start()
+            if step is not None:
+                self._loop.catch_up(*step)
+        return self._loop
 
     def start_batch(self, batch: Any, index: int) -> None:
-        if self._started:
-            return
-        self._started, self.done = True, self._last_try
-        with suppress(ValueError), self._engine.runtime.undisturbed():
-            self._watcher = Watcher(self._engine, self._engine.probe(batch, self._task))
-        if self._watcher is not None:
-            self.done = True
-            self._watcher.start(batch)
+        if self._loop is None:
+            self._step = StepWatch(self._engine.runtime.model, batch).__enter__(), index
+        else:
+            self._loop.start_batch(batch, index)
+
+    def batch_scores(self) -> dict[str, Tensor]:
+        return self._started().batch_scores()
 
     def end_batch(self) -> None:
-        try:
-            if self._watcher is not None:
-                self._watcher.end()
-        except RunsACopyError as found:  # No fit has been made yet, so it can follow that copy.
-            self._engine.lessons.called, self.done = found.name, False
-        self.close()
+        self._started().end_batch()
 
     def close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.stop()
-        self._watcher = None
+        if self._step is not None:
+            self._step[0].__exit__()
+        if self._loop is not None:
+            self._loop.close()
+
+    def finish(self) -> Report | None:
+        return self._started().finish()
+
+
+class CheckedLoop(Loop):
+    """Checks that the step which was learnt from has our targets, and scores nothing."""
+
+    def __init__(self, engine: Engine, task: str | None) -> None:
+        self._engine, self._task = engine, task
+
+    def catch_up(self, step: StepWatch, index: int) -> None:
+        if problem := self._engine.lessons.step.problem:
+            raise ValueError(problem)
+        reader = None
+        with suppress(ValueError), self._engine.runtime.undisturbed():  # The rehearsal will tell.
+            reader = self._engine.probe(step.batch, self._task)
+        if reader is not None:
+            (watcher := Watcher(self._engine, reader)).follow(step)
+            watcher.end()
 
 
 class ScoredLoop(Loop):
@@ -111,12 +138,19 @@ class ScoredLoop(Loop):
             with self._deferring_errors():
                 self._watchers[index].start(batch)
 
+    def catch_up(self, step: StepWatch, index: int) -> None:
+        self._current = index
+        self._watchers[index].follow(step)
+
     def batch_scores(self) -> dict[str, Tensor]:
         if self._current is None:
             raise ValueError(
                 "`batch_scores` works inside a step, after its forward pass, on one loader's batch."
             )
-        return self._passes[self._current].score(self._watchers[self._current].rows())
+        scores = self._passes[self._current].score(rows := self._watchers[self._current].rows())
+        if "real" not in rows:
+            return scores
+        return {n: x.where(rows.real, torch.nan) if x.ndim > 1 else x for n, x in scores.items()}
 
     def end_batch(self) -> None:
         with self._deferring_errors():

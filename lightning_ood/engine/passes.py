@@ -1,8 +1,9 @@
 """Running the model on a batch."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,12 +21,15 @@ from lightning_ood.model.batches import (
     usual_forward,
     usual_targets,
 )
+from lightning_ood.model.call import Call, labels_by, network_of
 from lightning_ood.model.discovery import discover
 from lightning_ood.model.hooks import submodules
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
+from lightning_ood.model.step import Lesson, Way
 from lightning_ood.model.weights import Fingerprint, fingerprint
 from lightning_ood.rows import Rows
+from lightning_ood.tasks.generic import Generic
 from lightning_ood.tasks.targets import as_targets
 
 
@@ -33,10 +37,11 @@ from lightning_ood.tasks.targets import as_targets
 class Lessons:
     """What the user's own steps have shown, for the passes that come after them."""
 
-    called: str = ""
-    """The copy of the network that they run, if they do not run the model."""
+    step: Lesson = field(default_factory=Lesson)
     targets_agree: bool = True
     """They compare the same predictions and targets as we would."""
+    told: bool = False
+    """The user has been told that the model's output is not understood."""
 
 
 class Engine(NamedTuple):
@@ -49,15 +54,15 @@ class Engine(NamedTuple):
     options: Options
     lessons: Lessons
 
-    def forward(self, network: nn.Module, batch: Any) -> Any:
+    def forward(self, network: nn.Module, call: Call | None, batch: Any) -> Any:
         """It gets a copy of the batch, as it may change its input in place or pop the labels."""
         with self.runtime.precision():
             if self.options.forward is None:
-                return usual_forward(network, cloned(batch))
+                return (call.run if call else usual_forward)(network, cloned(batch))
             return self.options.forward(self.runtime.model, cloned(batch))
 
     def forward_of(self, reader: Reader, batch: Any) -> Callable[[], Any]:
-        return partial(self.forward, reader.network, batch)
+        return partial(self.forward, reader.network, reader.layout.call, batch)
 
     def reader(self, layout: Layout) -> Reader:
         return Reader(self.runtime.model, layout, self.options.hints.pool)
@@ -73,22 +78,40 @@ class Engine(NamedTuple):
             return None if batch is None else self.runtime.transfer(cloned(batch), source.index)
 
     def probe(self, batch: Any, task: str | None = None) -> Reader:
-        """Find the model's layout on one batch."""
-        options, targets = self.options, None
-        hints = replace(options.hints, task=options.hints.task or task)
-        if (
-            hints.task is None
-            and (found := (options.get_labels or usual_targets)(batch)) is not None
-        ):
-            targets = _without(as_targets(found), {options.ignore_index, options.ood_label})
-        model, called = self.runtime.model, self.lessons.called
-        run = partial(self.forward, submodules(model).get(called, model) if called else model)
-        layout = discover(model, run, batch, targets, hints, options.get_labels)
-        layout.targets_agree = self.lessons.targets_agree
-        return self.reader(layout)
+        """Find the model's layout on one batch, by the first way of calling it that works."""
+        lesson, failures = self.lessons.step, []
+        if lesson.problem:
+            raise ValueError(lesson.problem)
+        for way in lesson.ways or [Way("", None)]:
+            try:
+                return self.reader(self._discover(way, batch, task))
+            except Exception as error:  # Any model may fail in any manner for lack of its labels.
+                failures.append(error)
+        raise failures[0]
+
+    def _discover(self, way: Way, batch: Any, task: str | None) -> Layout:
+        options, model, place = self.options, self.runtime.model, self.lessons.step.targets
+        hints, targets = replace(options.hints, task=options.hints.task or task), None
+        get_labels = labels_by(options.get_labels, place)
+        if hints.task is None:
+            try:
+                if (found := (get_labels or usual_targets)(batch)) is not None:
+                    targets = _without(as_targets(found), {options.ignore_index, options.ood_label})
+            except ValueError:
+                if options.get_labels is not None:
+                    raise
+                hints = replace(hints, task=Generic.name)
+        network = network_of(submodules(model) | {"": model}, way.module, way.call)
+        run = partial(self.forward, network, way.call)
+        layout = discover(model, run, batch, targets, hints, get_labels, way.is_partial)
+        if way.call is not None:
+            layout.called, layout.call = way.module, way.call
+        layout.targets, layout.targets_agree = place, self.lessons.targets_agree
+        return layout
 
     def probe_source(self, source: Source, task: str | None = None) -> Reader:
         """The same layout on every rank, even one without rows."""
+        self.agree_on_the_step()
         with distributed.together():
             batch = self.first_batch(source)
             with naming(source):
@@ -96,7 +119,30 @@ class Engine(NamedTuple):
         layout = next(filter(None, distributed.gathered(layout)), None)
         if layout is None:
             raise ValueError(f"{source.name!r} has no rows. Pass data that has some.")
+        self.tell_of(layout)
         return self.reader(layout)
+
+    def agree_on_the_step(self) -> None:
+        """A rank without batches has watched none, and one that saw a problem speaks for all."""
+        lessons = [each for each in distributed.gathered(self.lessons.step) if each != Lesson()]
+        self.lessons.step = max(lessons, key=lambda each: bool(each.problem), default=Lesson())
+
+    def tell_of(self, layout: Layout) -> None:
+        """Once, if the output is left out unasked."""
+        is_inner = any(
+            way.module == layout.called and way.is_partial for way in self.lessons.step.ways
+        )
+        is_unknown = layout.task == Generic.name or is_inner
+        if is_unknown and not (self.options.hints.task or self.lessons.told or distributed.rank()):
+            self.lessons.told = True
+            what = f"only {layout.called!r}" if is_inner else "the model"
+            remedy = "`forward=`" if is_inner else "`task=` or `head=`"
+            warnings.warn(
+                f"lightning_ood does not know the model's output, so it scores each input from the "
+                f"features and views of {what}, with no logit detectors or selective risk; "
+                f"{remedy} can add them, and `task={layout.task!r}` silences this.",
+                stacklevel=2,
+            )
 
     def weights(self) -> Fingerprint:
         """Those of all ranks."""

@@ -36,4 +36,5 @@ def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
             with naming(source):
                 engine.read(reader, other)
     require_savable(consumer.recipe, labelled, reader.logit_head)
+    engine.tell_of(reader.layout)
     return reader

@@ -87,7 +87,7 @@ class Report:
     def _rank(self) -> None:
         if ID not in self.datasets:
             return
-        inside = self.datasets[ID]
+        inside, whole = self.datasets[ID], "sequence" if self._task.padded else "image"
         for name, found in self.datasets.items():
             if inside.pixels:
                 self._rank_pixels(name, inside, found)
@@ -95,7 +95,7 @@ class Report:
                 # Beside a segmenter's figures over pixels stand those over whole images.
                 rankings, pixels = self.rankings.setdefault(name, {}), inside.pixels
                 for score, values in self.scores[name].items():
-                    key = f"{score}_per_image" if score in pixels else score
+                    key = f"{score}_per_{whole}" if score in pixels else score
                     if score not in pixels or score == COMBINED:
                         rankings[key] = SortedScores(self.scores[ID][score], values).ranking()
         for name, rankings in self.rankings.items():

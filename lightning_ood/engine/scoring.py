@@ -104,7 +104,7 @@ class ScoringPass(BlockConsumer):
         aligned, maps = self.task.aligned(rows, targets), None
         if self.task.dense:
             scores = self._score_pixels(aligned, scores if aligned is rows else None)
-            _count_pixels(results, scores, targets)
+            _count_pixels(results, scores, targets, self.task.counted(aligned, targets))
             if scores and block.pictures is not None:
                 maps = _thumbnails(scores[COMBINED][:, None])[:, 0]
         results.parts.append(
@@ -158,15 +158,15 @@ def score_source(engine: Engine, fitted: Fitted, source: Source) -> Scored:
     return consumer.finish()
 
 
-def _count_pixels(results: DatasetResults, maps: Scores, targets: Targets | None) -> None:
+def _count_pixels(
+    results: DatasetResults, maps: Scores, targets: Targets | None, counted: Tensor | None
+) -> None:
     for name, scores in maps.items():
-        scores = scores.flatten()
+        unknown = torch.zeros_like(scores).bool() if targets is None else targets.unknown
         histogram = results.pixels.get(name) or ScoreHistogram.empty(scores.device)
-        if targets is None:
-            results.pixels[name] = histogram.added(scores, torch.zeros_like(scores).bool())
-        else:
-            unknown, counted = targets.unknown.flatten(), ~targets.ignored.flatten()
-            results.pixels[name] = histogram.added(scores, unknown, counted)
+        results.pixels[name] = histogram.added(
+            scores.flatten(), unknown.flatten(), None if counted is None else counted.flatten()
+        )
 
 
 def _thumbnails(images: Tensor) -> Tensor:

@@ -1,91 +1,72 @@
 """Checking our guesses about a model and its batches against what the user's own step does."""
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_ood.engine.passes import Engine
-from lightning_ood.model.batches import FORWARD_HINT, takes_input
-from lightning_ood.model.flow import PREDICTION, Flow, paths_of
-from lightning_ood.model.hooks import Recording, copies_of, uncompiled
+from lightning_ood.model.batches import FORWARD_HINT
+from lightning_ood.model.call import Call
+from lightning_ood.model.flow import paths_of
+from lightning_ood.model.hooks import copies_of
 from lightning_ood.model.reader import Reader
+from lightning_ood.model.step import StepWatch, Way
 from lightning_ood.model.taps import Taps
 from lightning_ood.rows import Rows
 from lightning_ood.tasks.targets import LABELS_HINT, as_targets
 
 
-class RunsACopyError(ValueError):
-    """The step runs a copy of the network, such as its moving average, and not the network."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"The step runs {name!r}, whose weights are not those that `module(x)` runs. To guard "
-            f"them, pass `forward=lambda module, batch: module.{name}(batch[0])`."
-        )
-        self.name = name
-
-
 class StepCheck:
-    """Watches one step closely. Ask its questions once the step has run the model."""
+    """Questions about a step that was watched, for when it has run the model."""
 
-    def __init__(self, engine: Engine, reader: Reader, batch: Any) -> None:
-        self._engine, self._reader, self._flow = engine, reader, Flow(batch)
+    def __init__(self, engine: Engine, reader: Reader, step: StepWatch) -> None:
+        self._engine, self._reader, self._step, self._batch = engine, reader, step, step.batch
         self._target_paths: frozenset[str] = frozenset()
         with suppress(ValueError, LookupError, TypeError, AttributeError):  # It may have none.
-            self._target_paths = paths_of(self._targets, batch)
-        layout, modules = reader.layout, reader.modules
-        wrapped = engine.runtime.steps_call_the_model
-        entries = [name for name in layout.entries if name or not wrapped]
-        self._entries = Recording({n: (modules[n], self._is_as_ours) for n in entries}, entries)
-        copies = [copy for name in layout.route for copy in copies_of(name, modules)]
-        self._copies = Recording({name: (modules[name], lambda *_: True) for name in copies})
-        makers = [layout.source] if layout.output and layout.source is not None else layout.calls
-        self._predictions = Recording({name: (modules[name], self._mark) for name in makers})
-
-    def watch(self, batch: Any, stack: ExitStack) -> None:
-        """Until `stack` closes. `batch` is a copy that the step cannot change."""
-        self._batch = batch
-        for part in (uncompiled, self._entries, self._copies, self._predictions, self._flow):
-            stack.enter_context(part)
+            self._target_paths = paths_of(self._targets, step.batch)
 
     def _targets(self, batch: Any) -> Any:
-        return self._reader.task.find_targets(batch, self._engine.options.get_labels)
+        return self._reader.find_targets(batch, self._engine.options.get_labels)
 
-    def _is_as_ours(self, args: tuple, kwargs: dict[str, Any], _: None) -> bool:
-        only_tensors = all(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
-        return only_tensors and takes_input(self._batch, args, kwargs)
-
-    def _mark(self, _: tuple, __: dict[str, Any], output: Any) -> None:
-        self._flow.mark(output, frozenset([PREDICTION]))
+    def _calls_as_we_do(self) -> bool:
+        """Or gives the batch's first item, and nothing else, to a module that gets it from us."""
+        layout, usual = self._reader.layout, Call([{"at": "0"}])
+        ways = [Way(name, usual) for name in layout.entries if layout.call in (None, usual)]
+        ways += [Way(layout.called, layout.call)] if layout.call else []
+        made = self._step.lesson().ways[:1]
+        return any(made and made[0][:2] == way[:2] for way in ways)
 
     def gives_our_rows(self, recording: Taps) -> bool:
         """Whether the step's pass can stand in for ours. Raises if no fit could match it."""
-        engine, reader = self._engine, self._reader
+        engine, reader, layout = self._engine, self._reader, self._reader.layout
         seen, passes = reader.rows(recording), reader.passes(recording)
-        entries = list(self._entries.kept.values())
-        saw_labels = self._flow.origins(recording.kept) & self._target_paths
-        if seen is not None and entries and entries[0] == [True] and not saw_labels:
+        saw_labels = self._step.flow.origins(recording.kept) & self._target_paths
+        is_ours = engine.options.forward is None
+        if seen is not None and is_ours and not saw_labels and self._calls_as_we_do():
             return True
-        is_guessed = engine.options.forward is None
         if not passes:
-            if is_guessed and not reader.layout.called and self._copies.kept:
-                raise RunsACopyError(min(self._copies.kept, key=len))
+            copies = [copy for name in layout.route for copy in copies_of(name, reader.modules)]
+            if is_ours and (ran := sorted(set(copies) & self._step.ran, key=len)):
+                raise ValueError(
+                    f"The step runs {ran[0]!r}, whose weights are not those that the suite was "
+                    "fitted on. To guard them, pass `reference_data=` for a new fit."
+                )
             return False
         own, own_passes = self._own_pass()
-        if seen is not None and _agree(seen, own):
+        if seen is not None and not saw_labels and _agree(seen, own):
             return True
         ours = own_passes[-1]
         # The step may run the model several times, or once on several copies of the batch.
         theirs = [part for each in passes for part in each.split(len(ours))]
         alike = [part for part in theirs if part.shape == ours.shape]
-        differs = alike and not any(_close(part, ours) for part in alike)
+        differs = alike and not saw_labels and not any(close(part, ours) for part in alike)
         # A model that is random even in eval mode never agrees with itself.
-        if is_guessed and differs and _close(self._own_pass()[1][-1], ours):
+        if is_ours and differs and close(self._own_pass()[1][-1], ours):
             raise ValueError(
-                "The step gives the model other inputs than `module(x)` does, so a fit would not "
-                f"match it. Does it normalise or reshape the batch first? {FORWARD_HINT}"
+                "The step gives the model other inputs than the suite was fitted on. Does it "
+                f"normalise or reshape the batch first? {FORWARD_HINT}"
             )
         return False
 
@@ -99,10 +80,10 @@ class StepCheck:
     def has_our_targets(self, rows: Rows) -> bool:
         """Whether the step's loss, if it has one, compares the predictions and targets that we do.
 
-        Raises if it takes its targets from another part of the batch than the one we guessed.
+        Raises if it takes its targets from another part of the batch than the fit did.
         """
-        meetings = self._flow.meetings
-        if not meetings or not self._target_paths:
+        meetings = self._step.flow.meetings
+        if not meetings or not self._target_paths or not self._reader.task.predicts:
             return True
         ours = [each for each in meetings if each.origins & self._target_paths]
         if not ours and self._engine.options.get_labels is None:
@@ -119,7 +100,7 @@ class StepCheck:
         classes = [each.flatten().cpu() for each in classes if each.numel() == targets.numel()]
         given = targets.flatten().cpu()
         is_class = (given >= 0) & (given < self._reader.layout.outputs)
-        return not classes or any((each == given)[is_class].all() for each in classes)
+        return not classes or any(((x == given) | (x < 0))[is_class].all() for x in classes)
 
 
 def _among(values: Tensor, others: Tensor) -> bool:
@@ -136,9 +117,11 @@ def _among(values: Tensor, others: Tensor) -> bool:
     )
 
 
-def _close(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and not (first - second).norm() > 0.02 * second.norm()
+def close(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return not (first.float() - second.float()).norm() > 0.02 * second.float().norm()
 
 
 def _agree(seen: Rows, own: Rows) -> bool:
-    return all(_close(seen.columns[name], column) for name, column in own.columns.items())
+    return all(close(seen.columns[name], column) for name, column in own.columns.items())

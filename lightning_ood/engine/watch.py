@@ -7,6 +7,7 @@ from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.step_check import StepCheck
 from lightning_ood.model.batches import cloned, require_row_each
 from lightning_ood.model.reader import Reader
+from lightning_ood.model.step import StepWatch
 from lightning_ood.model.taps import Taps
 from lightning_ood.rows import Rows
 
@@ -23,27 +24,31 @@ class Watcher:
         self._trusted: bool | None = None
         self._check: StepCheck | None = None
         self._recording: Taps | None = None
+        self._rows: Rows | None = None
         self._hooks = ExitStack()
 
     def start(self, batch: Any) -> None:
-        self._rows: Rows | None = None
-        self.batch = cloned(batch)  # The step may change it in place, or pop its labels.
-        self._recording = self._check = None
+        self._rows = self._recording = self._check = None
         if self._trusted is None:
-            self._check = StepCheck(self._engine, self._reader, batch)
-            self._check.watch(self.batch, self._hooks)
+            self.follow(step := StepWatch(self._engine.runtime.model, batch))
+            self._hooks.enter_context(step)
+        else:
+            self.batch = cloned(batch)  # The step may change it in place, or pop its labels.
         if self._trusted is not False:
             self._recording = self._hooks.enter_context(self._reader.recording(batch))
+
+    def follow(self, step: StepWatch) -> None:
+        """Take this step for the present one. In place of `start`, it may be under way or over."""
+        self._rows, self.batch = None, step.batch
+        self._check = StepCheck(self._engine, self._reader, step)
 
     def rows(self) -> Rows:
         """Of the present batch, once the step has run the model."""
         if self._rows is None:
-            recording = self._recording
-            if recording is not None:
-                recording.__exit__()
-                if self._check is not None:
-                    agrees = self._check.gives_our_rows(recording)
-                    self._trusted = agrees and not self._reader.layout.mc_dropout
+            self.stop()
+            if (recording := self._recording) is not None and self._check is not None:
+                agrees = self._check.gives_our_rows(recording)
+                self._trusted = agrees and not self._reader.layout.mc_dropout
             seen = self._reader.rows(recording) if self._trusted and recording else None
             if seen is None:
                 with self._engine.runtime.undisturbed():
@@ -54,7 +59,6 @@ class Watcher:
 
     def end(self) -> Rows:
         """Once the step has ended."""
-        self.stop()
         rows = self.rows()
         if self._has_targets and self._check is not None and not self._check.has_our_targets(rows):
             self._engine.lessons.targets_agree = False

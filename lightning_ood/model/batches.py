@@ -18,23 +18,51 @@ _WHOLE_BATCH_NAMES = ("batch", "sample", "example")
 FORWARD_HINT = "Say how to call the model with `forward=lambda module, batch: ...`."
 
 
+def parts_of(value: Any) -> Mapping[Any, Any]:
+    """What a container holds, by key or index. Anything else has no parts."""
+    if isinstance(value, Distribution):
+        names = ("logits",) if hasattr(value, "logits") else ("mean", "variance")
+        return {name: getattr(value, name) for name in names}
+    if isinstance(value, Mapping):
+        return value
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    return value.to_dict() if _is_graph(value) else {}
+
+
+def _is_graph(value: Any) -> bool:
+    """One of PyTorch Geometric's, or a batch of them."""
+    return hasattr(type(value), "edge_stores")
+
+
 def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
     """Every tensor in a nested value, by its path, such as `logits` or `0`."""
     if isinstance(value, Tensor):
         return {path: value}
-    if isinstance(value, Distribution):
-        names = ("logits",) if hasattr(value, "logits") else ("mean", "variance")
-        value = {name: getattr(value, name) for name in names}
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = vars(value)
-    elif isinstance(value, tuple | list):
-        value = dict(enumerate(value))
-    if not isinstance(value, Mapping):
-        return {}
-    parts = (tensors_in(part, f"{path}.{key}" if path else str(key)) for key, part in value.items())
+    parts = (tensors_in(part, _joined(path, key)) for key, part in parts_of(value).items())
     return {path: tensor for part in parts for path, tensor in part.items()}
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def as_items(batch: Any) -> Sequence:
+    """`x` as `[x]`, so that an input has the same path with labels beside it and without."""
+    return batch if isinstance(batch, list | tuple) and not is_text(batch) else [batch]
+
+
+def places_in(batch: Any) -> dict[str, Any]:
+    """Every container and value among a batch's items by its path, the outer ones first."""
+    places = [("", as_items(batch))]
+    for path, value in places:
+        if not isinstance(value, Tensor) and not is_text(value):
+            places += [(_joined(path, key), part) for key, part in parts_of(value).items()]
+    return dict(places)
 
 
 def last_key(path: str) -> str:
@@ -85,6 +113,7 @@ def _parameter_names(forward: Callable) -> list[str]:
 
 def first_input(named: dict[str, Any]) -> Tensor | None:
     """Of a call's arguments, the first tensor of numbers or else of ids. No mask is one."""
+    named = {name: value for name, value in named.items() if not is_listed(value)}
     found = [t for path, t in tensors_in(named).items() if t.ndim and "mask" not in last_key(path)]
     return next((tensor for tensor in found if is_numeric(tensor)), found[0] if found else None)
 
@@ -97,7 +126,8 @@ def is_numeric(tensor: Tensor) -> bool:
 
 
 def cloned(batch: Any) -> Any:
-    return apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
+    graphs = {type(each) for each in as_items(batch) if _is_graph(each)}
+    return apply_to_collection(batch, (Tensor, *graphs), lambda x: x.clone(), allow_frozen=True)
 
 
 def resized(batch: Any, rows: int, count: int) -> Any:
@@ -116,6 +146,13 @@ def is_text(value: Any) -> bool:
     )
 
 
+def is_listed(value: Any) -> bool:
+    """Whether it is a list of images, as detectors take those of different sizes."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(x, Tensor) and x.ndim == 3 and x.shape[0] in (1, 3) for x in value)
+
+
 def texts_in(batch: Any) -> Sequence[str] | None:
     parts = list(batch.values()) if isinstance(batch, Mapping) else batch
     return next(filter(is_text, [batch, *(parts if isinstance(parts, list | tuple) else ())]), None)
@@ -123,6 +160,12 @@ def texts_in(batch: Any) -> Sequence[str] | None:
 
 def rows_in(batch: Any) -> int:
     """How many rows a batch seems to have: by its first tensor or, as for raw text, its list."""
+    first, *others = as_items(batch) or [None]
+    if _is_graph(first):
+        return getattr(first, "num_graphs", 1)
+    # Beside a tensor of labels, such a list holds views of a few series.
+    if is_listed(first) and not any(isinstance(each, Tensor) for each in others):
+        return len(first)
     if (tensor := first_tensor(batch)) is not None:
         return tensor.shape[0]
     parts = list(batch.values()) if isinstance(batch, Mapping) else batch
@@ -131,17 +174,22 @@ def rows_in(batch: Any) -> int:
     return len(parts[0]) if isinstance(parts[0], list | tuple) else len(parts)
 
 
-def require_row_each(rows: int, batch: Any) -> None:
-    """Refuse a number of scored rows that nothing in the batch has. Time may come first in it."""
+def row_counts(batch: Any) -> set[int]:
+    """How many rows a batch may have. Time may come first in it, and a graph's rows be nodes."""
     tensors = [tensor for tensor in tensors_in(batch).values() if tensor.ndim]
     sizes = {tensor.shape[0] for tensor in tensors}
     if tensors and tensors[0].ndim in (2, 3):
         sizes.add(tensors[0].shape[1])
     if tensors or isinstance(batch, Sequence | Mapping):
         sizes |= {rows_in(batch), len(texts_in(batch) or ())}
-    parts = batch if isinstance(batch, list | tuple) else [batch]
-    has_objects = any(not tensors_in(part) and hasattr(part, "to") for part in parts)  # As graphs.
-    if sizes and rows not in sizes and not has_objects:
+    return sizes | {len(each) for each in (batch, *as_items(batch)) if is_listed(each)}
+
+
+def require_row_each(rows: int, batch: Any) -> None:
+    """Refuse a number of scored rows that nothing in the batch has."""
+    sizes = row_counts(batch)
+    is_opaque = any(not tensors_in(part) and hasattr(part, "to") for part in as_items(batch))
+    if sizes and rows not in sizes and not is_opaque:
         raise ValueError(
             f"The model gave {rows} rows for a batch of {rows_in(batch)}, and each input needs one "
             f"score. {FORWARD_HINT}"
@@ -150,7 +198,7 @@ def require_row_each(rows: int, batch: Any) -> None:
 
 def usual_targets(batch: Any) -> Any:
     """The second item, or the entry under a usual key; None in an unlabelled batch."""
-    if isinstance(batch, Mapping):
+    if isinstance(batch, Mapping) or _is_graph(batch):
         return next((batch[key] for key in LABEL_KEYS if key in batch), None)
     if not isinstance(batch, Sequence) or not batch or is_text(batch):
         return None
@@ -172,9 +220,14 @@ def usual_targets(batch: Any) -> Any:
     return targets
 
 
+def has_forward(module: nn.Module) -> bool:
+    inherited = ("LightningModule.forward", "_forward_unimplemented")
+    return type(module).forward.__qualname__ not in inherited
+
+
 def usual_forward(module: nn.Module, batch: Any) -> Any:
     """`module(x)` for `x` or `(x, y, ...)`; for a mapping, what `forward`'s signature takes."""
-    if type(module).forward.__qualname__ in ("LightningModule.forward", "_forward_unimplemented"):
+    if not has_forward(module):
         raise ValueError(f"{type(module).__name__} has no `forward` method. {FORWARD_HINT}")
     signature = inspect.signature(type(module).forward)
     inputs = batch[0] if isinstance(batch, Sequence) and not is_text(batch) else batch

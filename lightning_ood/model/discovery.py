@@ -11,22 +11,26 @@ from torch import Tensor, nn
 
 from lightning_ood.model.batches import (
     FORWARD_HINT,
+    as_items,
     first_tensor,
     last_key,
     resized,
+    row_counts,
     rows_in,
     tensors_in,
+    usual_targets,
 )
 from lightning_ood.model.flow import paths_of
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import copies_of
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.reader import Reader
-from lightning_ood.model.trace import Prediction, Trace
+from lightning_ood.model.trace import Prediction, Trace, UnknownOutputError
 from lightning_ood.model.views import locate_views
 from lightning_ood.private import plain_name
 from lightning_ood.tasks import TASKS, Task, task_named
 from lightning_ood.tasks.embedding import Embedding
+from lightning_ood.tasks.generic import Generic
 from lightning_ood.tasks.targets import LABELS_HINT, Clues
 
 _PREDICTION_KEYS = ("logits", "out", "mean", "mu", "loc", "embeddings", "last_hidden_state")
@@ -39,53 +43,96 @@ def discover(
     targets: Tensor | None,
     hints: Hints,
     get_labels: Callable[[Any], Any] | None,
+    is_partial: bool = False,
 ) -> Layout:
-    """`run(batch)` gives the model's output."""
+    """`run(batch)` gives the model's output.
+
+    Args:
+        is_partial: That output only feeds further layers, so it is no prediction.
+    """
     forward = partial(run, batch)
     trace = Trace(model, forward, batch, hints.check(model))
     is_single = first_tensor(batch) is not None and rows_in(batch) == 1
     if is_single and {len(each) for each in trace.outputs.values()} != {1}:
         # The model may have squeezed its one row away, or stacked an ensemble's members.
-        targets = None if targets is None else resized(targets, 1, 2)
-        return discover(model, run, resized(batch, 1, 2), targets, hints, get_labels)
-    if not trace.outputs:
-        raise ValueError(f"The model returned no tensor with rows. {FORWARD_HINT}")
-    prediction = _prediction(trace)
-    task = task_named(hints.task) if hints.task else _task(trace, prediction, targets, batch, hints)
+        twice = resized(batch, 1, 2)
+        if rows_in(twice) == 2 and not trace.listed:
+            targets = None if targets is None else resized(targets, 1, 2)
+            return discover(model, run, twice, targets, hints, get_labels, is_partial)
     layout = Layout(
-        task.name,
+        hints.task or Generic.name,
         layer=None if hints.layer is None else plain_name(hints.layer),
         pool=hints.pool_name,
         masked=False,
-        stacked=prediction.stacked,
         source=trace.source(),
+        listed=bool(trace.listed),
     )
-    task.locate(layout, prediction, trace)
-    _require_blind(trace, prediction, batch, lambda batch: task.find_targets(batch, get_labels))
+    try:
+        prediction = _prediction(trace, hints.task)
+        task = task_named(layout.task)
+        if hints.task is None:
+            task = _task(trace, prediction, targets, batch, hints, is_partial)
+        known = replace(layout, task=task.name, stacked=prediction.stacked)
+        task.locate(known, prediction, trace)
+        layout, predicted = known, trace.outputs[prediction.path]
+    except UnknownOutputError:
+        if layout.task != Generic.name:
+            raise
+        task, prediction, predicted = TASKS[Generic.name], None, None
+    layout.pool = layout.pool if hints.pool else task.pool
+    labels = _label_paths(task, batch, get_labels)
+    _require_blind(trace, predicted, labels)
     # Under `forward=` too, since the guard has to call the same copy.
     ran = (name for name in layout.route if trace.calls[name])
     if (outermost := next(ran, "")) and copies_of(outermost, trace.modules):
         layout.called = outermost
-    if not task.dense:
+    is_encoder = isinstance(task, Embedding) and layout.output is not None
+    wants_features = not (task.dense or layout.heads or layout.layer is not None or is_encoder)
+    if not task.dense and not wants_features:
         _locate_features(layout, trace, prediction)
-    layout.outputs = 0 if isinstance(task, Embedding) else prediction.values.shape[1:].numel()
-    locate_views(layout, *_unmistakable(trace, len(prediction.values), run, batch), hints)
+    if prediction is not None and task.predicts:
+        layout.outputs = prediction.values.shape[1:].numel()
+    rows = _rows(trace, batch) if prediction is None else len(prediction.values)
+    viewed, rows = _unmistakable(trace, rows, run, batch)
+    viewed.forget(labels)
+    locate_views(layout, viewed, rows, hints, wants_features)
+    if wants_features and layout.last_layer is None:
+        raise ValueError(
+            "No layer of the model gets features with a row for each input. Name a module that "
+            f"returns those with `layer=`. {FORWARD_HINT}"
+        )
+    if layout.last_layer is not None and layout.last_layer.ndim == 3:
+        layout.masked = layout.pool != "custom"
     layout.entries = [name for name in layout.route if name in trace.entries]
     return _confirmed(layout, model, forward, batch, hints)
 
 
-def _require_blind(
-    trace: Trace, prediction: Prediction, batch: Any, find_targets: Callable[[Any], Any]
-) -> None:
-    """OOD rows come without labels, so a score that saw them would differ for that reason alone."""
-    inputs = trace.flow.origins(trace.outputs[prediction.path])
-    targets: frozenset[str] = frozenset()
+def _rows(trace: Trace, batch: Any) -> int:
+    """Where the output is unknown. If time comes first in the batch, the output may still tell."""
+    sizes = {len(each) for each in trace.outputs.values()}
+    agrees = len(sizes) == 1 and sizes <= row_counts(batch)
+    return trace.listed or (sizes.pop() if agrees else rows_in(batch))
+
+
+def _label_paths(task: Task, batch: Any, get_labels: Callable[[Any], Any] | None) -> frozenset[str]:
+    """None if the model learns from its input alone."""
+    find: Callable[[Any], Any] = partial(task.find_targets, get_labels=get_labels)
+    if task.name == Generic.name:  # It makes no use of most targets, which are labels all the same.
+        find = get_labels or usual_targets
+    paths: frozenset[str] = frozenset()
     with suppress(ValueError, LookupError, TypeError):  # The passes will say what is wrong.
-        targets = paths_of(find_targets, batch)
-    # A model may learn from its input alone.
-    if inputs & targets and next(iter(tensors_in(batch))) not in targets:
+        paths = paths_of(find, batch)
+    return frozenset() if next(iter(tensors_in(as_items(batch))), None) in paths else paths
+
+
+def _require_blind(trace: Trace, predicted: Tensor | None, labels: frozenset[str]) -> None:
+    """OOD rows come without labels, so a score that saw them would differ for that reason alone."""
+    seen = trace.flow.origins(predicted) & labels
+    if predicted is None and all(step.origins & labels for step in trace.steps if step.given):
+        seen = labels & trace.flow.origins(trace.outputs)
+    if seen:
         raise ValueError(
-            f"The model's output depends on item {min(inputs & targets)} of the batch, which seems "
+            f"The model's output depends on item {min(seen)} of the batch, which seems "
             f"to be the labels. If it is, leave it out: {FORWARD_HINT} If not: {LABELS_HINT}."
         )
 
@@ -102,13 +149,15 @@ def _unmistakable(
         # A batch that cannot be cut like this is taken to have its rows first throughout.
         with suppress(RuntimeError, ValueError, IndexError):
             shorter = Trace(trace.modules[""], partial(run, part), part, trace.named_heads)
-            if len(_prediction(shorter).values) == fewer:
+            if any(fewer in each.shape[:2] for each in shorter.outputs.values()):
                 return shorter, fewer
     return trace, rows
 
 
-def _prediction(trace: Trace) -> Prediction:
+def _prediction(trace: Trace, task: str | None) -> Prediction:
     outputs, named = trace.outputs, trace.named_heads
+    if not outputs or task == Generic.name:
+        raise UnknownOutputError(f"The model returned no tensor with rows. {FORWARD_HINT}")
     usual = [path for key in _PREDICTION_KEYS for path in outputs if last_key(path) == key]
     paths = usual[:1] or list(outputs)
     if members := trace.members_of(outputs[paths[0]]):
@@ -130,7 +179,7 @@ def _prediction(trace: Trace) -> Prediction:
     inputs = [call.features for call, _ in makers.values()]
     makers = {p: m for p, m in makers.items() if not any(m[0].result.equal(x) for x in inputs)}
     if len(makers) > 1:
-        raise ValueError(
+        raise UnknownOutputError(
             f"The model returns the results of {[call.name for call, _ in makers.values()]}. Name "
             "the one that predicts with `head=`, or list an ensemble's members there. Return a "
             "regressor's log-variance under the key 'log_var', or as a variance."
@@ -141,27 +190,30 @@ def _prediction(trace: Trace) -> Prediction:
 
 
 def _task(
-    trace: Trace, prediction: Prediction, targets: Tensor | None, batch: Any, hints: Hints
+    trace: Trace,
+    prediction: Prediction,
+    targets: Tensor | None,
+    batch: Any,
+    hints: Hints,
+    is_partial: bool,
 ) -> Task:
     values, inputs = prediction.values, first_tensor(batch)
-    classifies = trace.named_heads or trace.form_of(values, softmax=True) != "identity"
-    clues = Clues(values, targets, prediction.link or ("identity" if classifies else None))
+    if trace.listed and len(trace.outputs) > 1:
+        raise UnknownOutputError("The model returns several tensors for each image.")
+    if is_partial and values.ndim <= 3 and not trace.named_heads:
+        return TASKS[Embedding.name]
+    is_flat = values.ndim != 3 and trace.form_of(values, softmax=True) != "identity"
+    link = prediction.link or ("identity" if trace.named_heads or is_flat else None)
+    clues = Clues(values, targets, link, trace, prediction.path)
     matching = [task for task in TASKS.values() if task.matches(clues)]
     if inputs is not None and inputs.shape == values.shape and targets is None:  # An autoencoder.
         matching = [] if hints.layer is None else [TASKS[Embedding.name]]
     if len(matching) != 1:
-        found = "no targets"
-        if targets is not None:
-            found = f"{targets.dtype} targets of shape {list(targets.shape)}"
-        raise ValueError(
-            f"The task cannot be told from outputs of shape {list(values.shape)} and {found}. "
-            f"Set `task=` to one of {', '.join(TASKS)}; or, if those are not the targets, pass "
-            "`get_labels=lambda batch: ...`."
-        )
+        raise UnknownOutputError("The output and the targets fit no one task.")
     return matching[0]
 
 
-def _locate_features(layout: Layout, trace: Trace, prediction: Prediction) -> None:
+def _locate_features(layout: Layout, trace: Trace, prediction: Prediction | None) -> None:
     if layout.layer is not None:
         shape = trace.shape_of(layout.layer)
         if shape is None or trace.calls[layout.layer] != 1:
@@ -170,6 +222,7 @@ def _locate_features(layout: Layout, trace: Trace, prediction: Prediction) -> No
                 f"{trace.calls[layout.layer]} times. Name a module around it."
             )
     else:
+        assert prediction is not None
         inputs = [c.features for c in trace.linear if (c.name, c.call) in layout.heads]
         shape = (inputs[0] if inputs else prediction.values).shape
     if len(shape) > 2:

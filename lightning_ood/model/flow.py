@@ -9,11 +9,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_ood.model.batches import tensors_in
+from lightning_ood.model.batches import as_items, tensors_in
 
 PREDICTION = "<prediction>"
 _MOST_MEETINGS = 32
-_COMPARES = re.compile(r"loss|cross_entropy|kl_div|^_*r?(sub|eq|ne)_*$").search
+_MOST_VALUES = 2**20
+_IS_LOSS = re.compile(r"loss|cross_entropy|kl_div").search
+_COMPARES = re.compile(r"_*r?(sub|eq|ne)_*").fullmatch
+
+
+def in_batch(*origins: frozenset[str]) -> frozenset[str]:
+    """The paths among these, without the marks that were added on the way."""
+    return frozenset(path for each in origins for path in each if not path.startswith("<"))
 
 
 class Meeting(NamedTuple):
@@ -22,6 +29,8 @@ class Meeting(NamedTuple):
     prediction: Tensor
     other: Tensor
     origins: frozenset[str]
+    sources: frozenset[str]
+    """The origins of the prediction."""
 
 
 class Flow(TorchFunctionMode):
@@ -29,14 +38,17 @@ class Flow(TorchFunctionMode):
 
     Attributes:
         meetings: Those of any tensor marked as the prediction. A loss is one.
+        compared: The paths of the tensors that it was compared with, even if they went into it.
+        is_in_model: While this is set only a loss function compares, as layers subtract too.
         last_sigmoid: The size of the last sigmoid's result.
     """
 
     def __init__(self, batch: Any) -> None:
         self.meetings: list[Meeting] = []
-        self.last_sigmoid = 0
+        self.compared: set[str] = set()
+        self.is_in_model, self.last_sigmoid = False, 0
         self._origins = WeakTensorKeyDictionary()
-        for path, tensor in tensors_in(batch).items():
+        for path, tensor in tensors_in(as_items(batch)).items():
             self.mark(tensor, frozenset([path]))
 
     def origins(self, value: Any) -> frozenset[str]:
@@ -51,7 +63,8 @@ class Flow(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         # These take only a shape or a type from their other arguments.
         given = args[:1] if name == "to" or name.endswith("_as") else [args, kwargs]
-        if PREDICTION in (origins := self.origins(given)) and _COMPARES(name):
+        origins = self.origins(given)
+        if PREDICTION in origins and (_IS_LOSS(name) or (_COMPARES(name) and not self.is_in_model)):
             self._note_meetings(list(tensors_in(given).values()))
         result = function(*args, **(kwargs or {}))
         if name in ("sigmoid", "sigmoid_"):
@@ -65,12 +78,13 @@ class Flow(TorchFunctionMode):
 
     def _note_meetings(self, operands: list[Tensor]) -> None:
         prediction = next(each for each in operands if PREDICTION in self.origins(each))
-        for other in operands:
-            origins = self.origins(other)
-            is_new = PREDICTION not in origins and origins - self.origins(prediction)
-            if is_new and len(self.meetings) < _MOST_MEETINGS:
-                copies = prediction.detach().clone(), other.detach().clone()
-                self.meetings.append(Meeting(*copies, origins))
+        sources = self.origins(prediction)
+        for other in (each for each in operands if PREDICTION not in self.origins(each)):
+            paths = in_batch(self.origins(other))
+            self.compared |= paths if len(paths) == 1 else set()
+            if paths - sources and len(self.meetings) < _MOST_MEETINGS:
+                some = prediction.detach().flatten()[:_MOST_VALUES].clone()
+                self.meetings.append(Meeting(some, other.detach().clone(), paths, sources))
 
 
 def paths_of(pick: Callable[[Any], Any], batch: Any) -> frozenset[str]:

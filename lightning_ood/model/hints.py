@@ -10,7 +10,7 @@ from lightning_ood.checks import require_choice, require_count
 from lightning_ood.model.hooks import dropout_layers, submodules
 from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.private import plain_name
-from lightning_ood.rows import INPUT
+from lightning_ood.rows import INPUT, PERPLEXITY
 from lightning_ood.tasks import task_named
 
 
@@ -31,7 +31,7 @@ class Hints:
         if self.task is not None:
             task_named(self.task)
         if self.pool is not None and not callable(self.pool):
-            require_choice(self.pool, "pool", ("mean", "first"))
+            require_choice(self.pool, "pool", ("mean", "first", "last"))
         if isinstance(self.views, str):
             raise ValueError(f"`views` takes a list of names. Pass `[{self.views!r}]`.")
         if self.mc_dropout:
@@ -47,7 +47,7 @@ class Hints:
         if self.layer is not None:
             require_choice(plain_name(self.layer), "layer", modules)
         for view in self.views or ():
-            require_choice(plain_name(view), "view", [INPUT, *modules])
+            require_choice(plain_name(view), "view", [INPUT, PERPLEXITY, *modules])
         if self.mc_dropout and not dropout_layers(model):
             raise ValueError("`mc_dropout` needs `nn.Dropout` layers, and the model has none.")
         linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from lightning_ood.model.call import Call
 from lightning_ood.model.hooks import ancestors
 from lightning_ood.rows import ABSENT
 
 if TYPE_CHECKING:
     from lightning_ood.model.trace import LinearCall
 
-Pool = Literal["mean", "first"] | Callable[[Tensor], Tensor]
+Pool = Literal["mean", "first", "last"] | Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -79,20 +80,30 @@ class Layout:
     profiled: str | None = None
     """The view that the credibility profile describes, if not the features."""
     called: str = ""
-    """The copy of the network that is read, such as its moving average. Usually it is the model."""
+    """The submodule that a forward pass calls, as the user's step does. Often it is the model."""
+    call: Call | None = None
+    """With what. Otherwise the batch has one of the usual layouts."""
+    targets: str | None = None
+    """Their path among a batch's items, if not the usual one. It is empty if there are none."""
+    listed: bool = False
+    """The model takes a list with a tensor for each row."""
+    last_layer: View | None = None
+    """Without a head or a named layer, the features are what this gets in its first call."""
     targets_agree: bool = True
     """Whether a batch's targets say if the model's predictions are right."""
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         views = {name: View(**view) for name, view in state["views"].items()}
-        padding = state["padding"] and View(**state["padding"])
-        return replace(cls(**state), views=views, padding=padding)
+        kinds = {"padding": View, "last_layer": View, "call": Call}
+        inner = {key: kind(**state[key]) for key, kind in kinds.items() if state.get(key)}
+        return replace(cls(**state), views=views, **inner)
 
     @property
     def route(self) -> list[str]:
         """The modules around the features, one of which receives any attention mask."""
-        return ancestors(self.layer or next(iter(self.calls), self.source or ""))
+        last = self.last_layer.module if self.last_layer else self.source
+        return ancestors(self.layer or next(iter(self.calls), last or ""))
 
     def within(self, prefix: str) -> Self:
         """The same layout for the inner module of this name. The views keep their keys.
@@ -112,8 +123,11 @@ class Layout:
             return replace(view, module=inner(view.module))
 
         source = self.source if self.output or is_inside(self.source or "") else None
+        call = self.call if is_inside(self.called) else None
         return replace(
             self,
+            call=call and replace(call, then=[inner(name) for name in call.then]),
+            last_layer=self.last_layer and moved(self.last_layer),
             heads=[(inner(name), call) for name, call in self.heads],
             calls={inner(name): count for name, count in self.calls.items()},
             layer=None if self.layer is None else inner(self.layer),
@@ -139,6 +153,8 @@ class Reading(NamedTuple):
     prediction: Tensor = ABSENT
     """As logits, where the model returned probabilities."""
     variance: Tensor | None = None
+    real: Tensor = ABSENT
+    """Which of the prediction's positions are no padding, if any may be."""
 
     @property
     def members(self) -> Tensor:

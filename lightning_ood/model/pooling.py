@@ -1,5 +1,6 @@
 """From a layer's feature maps or tokens, or the model's input, to one short vector a row."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from lightning_ood.model.batches import first_tensor
 
 _ORDERS = 3
 _SPANS = 8
+_WORDS = 2048
 
 
 class Padding:
@@ -72,6 +74,17 @@ def mean_over(positions: Tensor, real: Tensor | None = None) -> Tensor:
         return positions.sum(1, dtype=dtype) / max(positions.shape[1], 1)
     total = positions.where(real[..., None], 0).sum(1, dtype=dtype)
     return total / real.sum(1, keepdim=True).clamp_min(1)
+
+
+def perplexity(logits: Tensor, ids: Tensor, real: Tensor) -> Tensor:
+    """Of each row's real tokens after its first, from next-token logits `[rows, tokens, words]`.
+
+    It takes the vocabulary a part at a time, so that nothing of the logits' size is made.
+    """
+    logits, counted = logits.detach()[:, :-1], real[:, 1:] & real[:, :-1]
+    totals = reduce(torch.logaddexp, (x.float().logsumexp(2) for x in logits.split(_WORDS, 2)))
+    surprise = totals[..., None] - logits.gather(2, ids[:, 1:, None].long())
+    return mean_over(surprise, counted).clamp_max(80).exp()
 
 
 def describe_image(images: Tensor) -> Tensor:

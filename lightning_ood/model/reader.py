@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_ood.checks import require_choice
 from lightning_ood.functional.numerics import exact
+from lightning_ood.model.call import labels_by, network_of
 from lightning_ood.model.hooks import dropping, submodules
 from lightning_ood.model.layout import Layout, Pool, Reading
 from lightning_ood.model.taps import Taps
@@ -32,15 +33,17 @@ class Reader:
         self.model, self.layout, self.pool = model, layout, pool
         self.task, self.adapt = task_named(layout.task), adapt
         self.modules = submodules(model)
-        viewed = (view.module for view in layout.views.values())
-        for name in (*layout.calls, layout.layer, layout.source, *viewed):
+        viewed = (view.module for view in (*layout.views.values(), layout.last_layer) if view)
+        called = layout.called, *(layout.call.then if layout.call else ())
+        for name in (*layout.calls, layout.layer, layout.source, *viewed, *called):
             if name is not None:
                 require_choice(name, "the suite's layer", self.modules)
-
-    @property
-    def network(self) -> nn.Module:
+        self.network = network_of(self.modules | {"": model}, layout.called, layout.call)
         """What a forward pass calls."""
-        return self.modules[self.layout.called] if self.layout.called else self.model
+
+    def find_targets(self, batch: Any, get_labels: Callable[[Any], Any] | None) -> Any:
+        """What the batch holds as targets, or None."""
+        return self.task.find_targets(batch, labels_by(get_labels, self.layout.targets))
 
     def recording(self, batch: Any = None) -> Taps:
         """Watch one forward pass."""
@@ -50,7 +53,7 @@ class Reader:
         """The output and rows of one forward pass."""
         with self.recording(batch) as recording:
             output = forward()
-        if self.layout.source is None:
+        if self.layout.output and self.layout.source is None:
             returned = self.adapt(output) if self.adapt else output
             recording.kept["output"] = [recording.outputs(returned)]
         return output, self.rows(recording)
@@ -90,6 +93,8 @@ class Reader:
         heads = [kept["head", name][call] for name, call in layout.heads]
         output = kept["output"][0] if layout.output else {}
         features = kept["layer"] if layout.layer is not None else [each for each, _ in heads]
+        if layout.last_layer is not None:
+            features = kept["layer"][:1] or [None]
         if any(part is None for part in output.values()):
             return None
         if not features and not self.task.dense:  # An encoder's output is its features.
@@ -102,12 +107,14 @@ class Reader:
             return None
         joined = torch.cat(features, 1) if features else ABSENT
         reading = Reading(layout, joined, [result for _, result in heads], **output)
+        if self.task.padded:
+            reading = reading._replace(real=recording.real(reading.prediction))
         return self.task.read(reading).replace(views=viewed)
 
     def passes(self, recording: Taps) -> list[Tensor]:
         """The features or else the prediction, each time that they were made."""
         layout, kept = self.layout, recording.kept
-        if layout.layer is not None:
+        if layout.layer is not None or layout.last_layer is not None:
             found = kept["layer"]
         elif layout.heads:
             found = [features for features, _ in kept["head", layout.heads[-1][0]]]

@@ -19,7 +19,7 @@ from lightning_ood.model.batches import (
 )
 from lightning_ood.model.hooks import Recording, Tap
 from lightning_ood.model.layout import Layout, Pool, View
-from lightning_ood.rows import INPUT
+from lightning_ood.rows import INPUT, PERPLEXITY
 
 _INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda values: values,
@@ -32,7 +32,10 @@ _INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Taps(Recording):
-    """Keeps `("head", name)`, `("view", name)`, `"layer"` and `"output"`, as a layout says."""
+    """Keeps `("head", name)`, `("view", name)`, `"layer"` and `"output"`, as a layout says.
+
+    `"layer"` is the features, wherever they are not what enters a head.
+    """
 
     def __init__(
         self, layout: Layout, modules: Mapping[str, nn.Module], pool: Pool | None, batch: Any
@@ -41,16 +44,20 @@ class Taps(Recording):
         self._padding = pooling.Padding()
         self._padding.named += padding_marks(batch)
         inputs = first_tensor(batch)
-        self._is_single = inputs is not None and inputs.shape[0] == 1
+        # In a list of grey images the first tensor only seems to be one row.
+        self._is_single = inputs is not None and inputs.shape[0] == 1 and not layout.listed
+        self._ids: Tensor | None = None
         places: dict[Any, tuple[str, Tap]] = {}
-        if layout.masked is not False or layout.views:
+        if layout.masked is not False or layout.views or layout.padding:
             places |= {("marks", n): (n, partial(self._note_marks, n)) for n in layout.route}
         if (padded := layout.padding) is not None:
             places["padding"] = padded.module, partial(self._note_padding, padded)
+        if (last := layout.last_layer) is not None:
+            places["layer"] = last.module, partial(self._from_last_layer, last)
         before = [*places, ("view", INPUT)]
+        own = {INPUT: self._from_input, PERPLEXITY: self._from_logits}
         for name, view in layout.views.items():
-            tap = self._from_input if name == INPUT else partial(self._from_stage, name)
-            places["view", name] = view.module, tap
+            places["view", name] = view.module, own.get(name, partial(self._from_stage, name))
         places |= {("head", name): (name, self._from_head) for name in layout.calls}
         if layout.layer is not None:
             places["layer"] = layout.layer, lambda _, __, output: self.features(output)
@@ -65,6 +72,28 @@ class Taps(Recording):
         given = self._given("padding", view, args, kwargs)
         if given is not None and view.pad is not None:
             self._padding.implied = pooling.between_padding(view.as_sequences(given), view.pad)
+            self._ids = given
+
+    def real(self, sequences: Tensor) -> Tensor:
+        """Which positions of `[rows, positions, ...]` are no padding."""
+        real = self._padding.real(sequences)
+        return torch.ones_like(sequences[:, :, 0], dtype=torch.bool) if real is None else real
+
+    def _from_logits(self, _: tuple, __: dict, output: Any) -> Tensor | None:
+        if self._ids is None:
+            return None
+        tensors = tensors_in(output).values()
+        logits = next((x for x in tensors if x.ndim == 3 and x.shape[:2] == self._ids.shape), None)
+        return None if logits is None else pooling.perplexity(logits, self._ids, self.real(logits))
+
+    def _from_last_layer(self, view: View, args: tuple, kwargs: dict, _: None) -> Tensor | None:
+        given = first_tensor([args, kwargs])
+        if given is not None and self._is_single and given.ndim == view.ndim - 1:
+            given = given.unsqueeze(view.rows)
+        if self.kept["layer"] or given is None or given.ndim != view.ndim:
+            return None
+        features = self.features(given.movedim(view.rows, 0), view.channels)
+        return features if features is None else pooling.folded(features, view.max_width)
 
     def _from_input(self, args: tuple, kwargs: dict, _: None) -> Tensor | None:
         view = self._layout.views[INPUT]
@@ -118,10 +147,11 @@ class Taps(Recording):
             real = self._padding.real(tokens)
         if real is None and layout.masked:
             return None
-        if layout.pool == "first" and real is None:
-            tokens = tokens[:, :1]
-        elif layout.pool == "first" and real is not None:
-            real = real & (real.cumsum(1) == 1)
+        if layout.pool != "mean" and real is None:
+            tokens = tokens[:, :1] if layout.pool == "first" else tokens[:, -1:]
+        elif layout.pool != "mean" and real is not None:
+            place = 1 if layout.pool == "first" else real.sum(1, keepdim=True)
+            real = real & (real.cumsum(1) == place)
         return as_float(pooling.mean_over(tokens.detach(), real), "features")
 
     def _summary(self, view: View, values: Tensor | None, real: Tensor | None) -> Tensor | None:

@@ -14,6 +14,7 @@ from lightning_ood.model.batches import (
     by_parameter,
     first_input,
     first_tensor,
+    is_listed,
     is_numeric,
     padding_marks,
     takes_input,
@@ -21,7 +22,6 @@ from lightning_ood.model.batches import (
 )
 from lightning_ood.model.flow import Flow
 from lightning_ood.model.hooks import Recording, Tap, submodules
-from lightning_ood.model.layout import Layout
 from lightning_ood.model.pooling import unpacked
 from lightning_ood.private import changes_to
 
@@ -33,6 +33,10 @@ _LINKS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _WIDTHS = ("out_channels", "num_features", "num_channels")
 _LAST_AXIS_WIDTHS = ("out_features", "embedding_dim", "embed_dim", "hidden_size")
+
+
+class UnknownOutputError(ValueError):
+    """No task that reads the model's output can be told. Unless one was named, that is no error."""
 
 
 class LinearCall(NamedTuple):
@@ -100,6 +104,9 @@ class Step(NamedTuple):
     paths: list[str]
     tensor: weakref.ref
     version: int
+    origins: frozenset[str]
+    given: "Step | None" = None
+    """For a layer with weights, the like about the tensor that it got."""
 
 
 class Arrival(NamedTuple):
@@ -130,7 +137,9 @@ class Trace:
         self.entries: set[str] = set()
         self.depth = 0
         self.first_layer: nn.Module | None = None
-        self._batch, self.named_heads = batch, heads
+        self.listed = 0
+        """How many images the model got in a list, if it got one."""
+        self._batch, self.named_heads, self._forward = batch, heads, forward
         # A module that is registered twice goes by its first name.
         self._first_names = set({id(m): n for n, m in reversed(self.modules.items())}.values())
         self._linear = {n for n in self._first_names if isinstance(self.modules[n], nn.Linear)}
@@ -152,31 +161,34 @@ class Trace:
             module = self.modules[name]
             named = by_parameter(module, args, kwargs)
             self.marks += padding_marks(named)
+            self.listed = self.listed or next(map(len, filter(is_listed, named.values())), 0)
             if (given := first_input(named)) is not None and not self.calls[name]:
                 self.arrivals.append(Arrival(name, given, given.clone()))
-            inner = [each for key, each in module.named_children() if key != "parametrizations"]
-            if _has_weights(module) and not inner:
+            if is_layer(module):
                 self.first_layer = module
 
     def _note(self, name: str, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
         self.depth += name in self._first_names and _has_weights(self.modules[name])
         if (result := first_tensor(output)) is not None:
             whole, real = unpacked(output)
-            self.steps.append(
-                Step(
-                    name,
-                    self.calls[name],
-                    result.shape if whole is None else whole.shape,
-                    self.depth,
-                    result.is_floating_point(),
-                    packed=real is not None,
-                    from_input=bool(self.flow.origins(result)),
-                    paths=list(tensors_in(output)),
-                    tensor=weakref.ref(result),
-                    version=changes_to(result),
-                )
+            step = Step(
+                name,
+                self.calls[name],
+                result.shape if whole is None else whole.shape,
+                self.depth,
+                result.is_floating_point(),
+                packed=real is not None,
+                from_input=bool(self.flow.origins(result)),
+                paths=list(tensors_in(output)),
+                tensor=weakref.ref(result),
+                version=changes_to(result),
+                origins=self.flow.origins(result),
             )
             features = first_tensor([args, kwargs])
+            if features is not None and not step.packed and is_layer(self.modules[name]):
+                got = step._replace(shape=features.shape, is_floating=features.is_floating_point())
+                step = step._replace(given=got)
+            self.steps.append(step)
             pooled = features is not None and features.squeeze().ndim <= 2
             may_be_head = name in self.named_heads or (name in self._linear and pooled)
             if features is not None and may_be_head:
@@ -192,16 +204,34 @@ class Trace:
         ran = dict.fromkeys(s.name for s in self.steps if s.name in self._linear)
         return f"The last linear layers that ran: {list(ran)[-8:]}" if ran else "No nn.Linear ran"
 
-    def no_head(self, layout: Layout) -> list[LinearCall]:
-        """A model may lack a head only if its features were named."""
-        if layout.layer is None:
-            raise ValueError(
-                f"The model's output is not the result of one nn.Linear. {self.candidates()}. Name "
-                "the final one with `head=` (one for each member of an ensemble, as "
-                "'members.*.fc'), or the features with `layer=`; for an encoder set "
-                "`task='embedding'`."
-            )
-        return []
+    def forget(self, labels: frozenset[str]) -> None:
+        """All that derives from these parts of the batch, so that none of it is ever read."""
+        self.steps = [step for step in self.steps if not step.origins & labels]
+        self.arrivals = [a for a in self.arrivals if not self.flow.origins(a.source) & labels]
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        """`[rows, tokens]`, if the model starts by embedding those."""
+        embeds = isinstance(self.first_layer, nn.Embedding) and self.arrivals
+        return self.arrivals[-1].tensor if embeds and self.arrivals[-1].tensor.ndim == 2 else None
+
+    def is_causal(self, path: str) -> bool:
+        """Whether no token but the last shows, in this output, that the last one has changed."""
+        ids, layer = self.token_ids, self.first_layer
+        assert ids is not None
+        assert isinstance(layer, nn.Embedding)
+        masks = (mark for mark in self.marks if mark.shape == ids.shape)
+        real = next(masks, torch.ones_like(ids, dtype=torch.bool))
+        earlier = real & (real.cumsum(1) < real.sum(1, keepdim=True))
+
+        def change(_: nn.Module, args: tuple) -> tuple | None:
+            fits = args and args[0].shape == ids.shape
+            return ((args[0] + (real & ~earlier)) % layer.num_embeddings,) if fits else None
+
+        with layer.register_forward_pre_hook(change):
+            changed = tensors_in(self._forward())[path]
+        before, after = (each[..., :64][earlier].float() for each in (self.outputs[path], changed))
+        return not (before - after).norm() > 1e-5 * before.norm()
 
     def maker_of(self, returned: Tensor) -> tuple[LinearCall, str] | None:
         """The last linear call whose result this is, and the link between them."""
@@ -225,13 +255,14 @@ class Trace:
 
     def source(self) -> str | None:
         """The outermost submodule whose output the model returns untouched, or else the model."""
-        returned = next(iter(self.outputs.values()))
+        if (returned := next(iter(self.outputs.values()), None)) is None:
+            return None
+        version = changes_to(returned)
         names = [
             step.name
             for step in self.steps
             if step.tensor() is returned
-            and (step.version, step.paths, self.calls[step.name])
-            == (changes_to(returned), self._paths, 1)
+            and (step.version, step.paths, self.calls[step.name]) == (version, self._paths, 1)
         ]
         return next((name for name in reversed(names) if name), names[0] if names else None)
 
@@ -249,6 +280,12 @@ class Trace:
                 if fitting := [axis for axis in axes if shape[axis] in widths]:
                     return fitting[0]
         return None
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it has weights, and no modules inside it."""
+    inner = [each for key, each in module.named_children() if key != "parametrizations"]
+    return _has_weights(module) and not inner
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -12,27 +12,39 @@ from lightning_ood.model.layout import Layout, View
 from lightning_ood.model.pooling import usual_channel_axis
 from lightning_ood.model.trace import Arrival, Step, Trace
 from lightning_ood.private import plain_name
-from lightning_ood.rows import INPUT, TABLE_COLUMNS
+from lightning_ood.rows import INPUT, PERPLEXITY, TABLE_COLUMNS
 
 _PARTS = 4
 _MAX_WIDTH = 512
+_MAX_FEATURES = 2048
 _SERIES_VALUES = 2048
 
 
-def locate_views(layout: Layout, trace: Trace, rows: int, hints: Hints) -> None:
-    """Fill in the named views or, without names, the default ones."""
+def locate_views(
+    layout: Layout, trace: Trace, rows: int, hints: Hints, wants_features: bool
+) -> None:
+    """Fill in the named views or, without names, the default ones.
+
+    Args:
+        wants_features: No head or named layer gives them.
+    """
     given = _input_view(trace, rows, layout.outputs)
     layout.padding = _padding(trace, rows, given)
+    own, layout.views = layout.views, {}  # The task's.
+    if wants_features:
+        layout.last_layer = _last_layer(layout, trace, rows)
     if hints.views is None:
         found = {step.name: view for step, view in _stages(layout, trace, rows)}
-        layout.views = found if given is None else {INPUT: given} | found
+        layout.views = (found if given is None else {INPUT: given} | found) | own
         for view in layout.views.values():
             view.max_width = _MAX_WIDTH
     for name in (
         *(hints.views or ()),
         *([hints.layer] if hints.layer and not layout.layer else ()),
     ):
-        if (named := given if name == INPUT else _named_view(trace, rows, name)) is None:
+        if name == PERPLEXITY and name not in own:
+            raise ValueError("Only a causal language model has a perplexity.")
+        if (named := {INPUT: given, **own}.get(name) or _named_view(trace, rows, name)) is None:
             raise ValueError(
                 f"The view {name!r} has no floating-point tensor with a row for each input. Name "
                 "a module that returns one; for token ids, their embedding."
@@ -41,6 +53,32 @@ def locate_views(layout: Layout, trace: Trace, rows: int, hints: Hints) -> None:
     is_table = given is not None and given.ndim == 2 and 0 < given.width <= _MAX_WIDTH
     if given is not None and is_table and hints.profile_width in (None, given.width):
         layout.views[INPUT], layout.profiled = given, INPUT
+
+
+def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
+    """The last layer that gets features of each row.
+
+    Of the last few with one shape of result it is the widest, as the others may be its adapters.
+    """
+    found, length = [], _padded_length(layout, trace, rows)
+    for step in reversed(trace.steps):
+        if step.given is None or step.call or not step.from_input:
+            continue
+        if (view := _output_view(trace, rows, step.given)) is not None:
+            if view.form == "pooled" and not view.rows:
+                view.channels = 1 if hasattr(trace.modules[step.name], "kernel_size") else -1
+            if width := _width(step.given, view, rows, length):
+                found.append((width, step, view))
+    alike = [each for each in found[:3] if each[1].shape == found[0][1].shape]
+    return replace(max(alike, key=lambda x: x[0])[2], max_width=_MAX_FEATURES) if found else None
+
+
+def _width(step: Step, view: View, rows: int, padded_length: int | None) -> int:
+    """Of a step's pooled vectors, or 0 if padding could not be left out of them."""
+    channels = step.shape[view.channels] if view.form == "pooled" else step.shape[1:].numel()
+    positions = step.shape.numel() // max(rows * channels, 1)
+    is_other = view.form == "pooled" and positions != padded_length and not step.packed
+    return 0 if padded_length and is_other else channels
 
 
 def _named_view(trace: Trace, rows: int, name: str) -> View | None:
@@ -91,7 +129,9 @@ def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
 
 def _usable_steps(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
     """The first calls of modules that lead from the input towards the features."""
-    ends = [s for s in trace.steps if s.name == layout.layer or (s.name, s.call) in layout.heads]
+    last = (layout.last_layer.module, 0) if layout.last_layer else None
+    places = [*layout.heads, last]
+    ends = [s for s in trace.steps if s.name == layout.layer or (s.name, s.call) in places]
     steps = trace.steps[: trace.steps.index(ends[-1])] if ends else trace.steps
     if layout.layer is None and not ends and layout.outputs:  # A segmenter's logits are no stage.
         steps = [step for step in steps if step.depth < trace.depth]
@@ -102,11 +142,9 @@ def _usable_steps(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, V
             continue
         if step.name in (INPUT, *layout.calls) or (view := _output_view(trace, rows, step)) is None:
             continue
-        channels = step.shape[view.channels] if view.form == "pooled" else step.shape[1:].numel()
-        positions = step.shape.numel() // (rows * channels)
-        are_features = positions == 1 and step.depth == last_depth
-        keeps_padding = length and view.form == "pooled" and positions != length and not step.packed
-        if channels > 1 and not are_features and not keeps_padding:
+        channels = _width(step, view, rows, length)
+        are_features = step.shape.numel() == rows * channels and step.depth == last_depth
+        if channels > 1 and not are_features:
             usable.append((step, view))
     return usable
 

@@ -8,9 +8,10 @@ from lightning_ood.detectors import (
     FeatureNorm,
     MahalanobisPlusPlus,
     MutualInformation,
+    Perplexity,
 )
 from lightning_ood.detectors.catalogue import resolve
-from lightning_ood.rows import INPUT, TABLE_COLUMNS, Rows
+from lightning_ood.rows import INPUT, PERPLEXITY, TABLE_COLUMNS, Rows
 from lightning_ood.statistics.sampling import SMALL_BANK
 
 # The influence of evidence of shift, where that of novelty has 1.
@@ -32,7 +33,9 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
     elif "features" in rows and rows.task.has_logits:
         is_table = rows.features.shape[1] <= TABLE_COLUMNS and not rows.views
         shift.append(_nearest_row("shift_features", None, _LEADING if is_table else _GROSS_ONLY))
-    for view in rows.views:
+    if PERPLEXITY in rows.views:
+        usable.append(Perplexity())
+    for view in (each for each in rows.views if each != PERPLEXITY):
         name = f"shift_{view}"
         shift.append(
             _nearest_row(name, view, _LEADING if input_leads else _SUPPORTING)

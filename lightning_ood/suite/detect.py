@@ -30,7 +30,15 @@ def detect(
     maps = tiled([each for each in detectors if each.view is None], rows.pixels())
     shape = rows.logits.shape[0], *rows.logits.shape[2:]
     scores = tiled([each for each in detectors if each.view is not None], rows.outputs())
-    return {name: each.view(shape) for name, each in maps.items()} | scores
+    return {name: _filled(each.view(shape), rows) for name, each in maps.items()} | scores
+
+
+def _filled(scores: Tensor, rows: Rows) -> Tensor:
+    """With the mean of a row's real tokens at its padding, which then has no say in any mean."""
+    if "real" not in rows:
+        return scores
+    total = scores.where(rows.real, 0).sum(1, keepdim=True)
+    return scores.where(rows.real, total / rows.real.sum(1, keepdim=True).clamp_min(1))
 
 
 def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: bool) -> Scores:

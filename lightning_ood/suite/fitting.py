@@ -136,7 +136,10 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
 def _without_rows(rows: Rows) -> Rows:
     """Nor any positions, as maps of logits may come in every size."""
     empty = rows[:0].clone()
-    return empty.replace(logits=empty.pixels().logits) if rows.task.dense else empty
+    if not rows.task.dense:
+        return empty
+    real = empty.real.flatten() if "real" in empty else None
+    return empty.replace(logits=empty.pixels().logits, real=real)
 
 
 def _fitted(detector: Detector, reference: Reference, head: Head | None) -> Detector:

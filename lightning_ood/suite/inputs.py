@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_ood.checks import Array, as_finite, as_labels, as_matrix
@@ -23,6 +24,7 @@ def as_rows(
     variances: Array | None = None,
     members: Array | None = None,
     views: Mapping[str, Array] | None = None,
+    real: Array | None = None,
 ) -> Rows:
     columns: dict[str, Any] = {}
     if features is not None:
@@ -30,6 +32,15 @@ def as_rows(
     if logits is not None:
         rank = 4 if task.dense else 2
         columns["logits"] = _as_outputs(as_finite(logits, "logits"), "logits", rank, task.softmax)
+    if logits is not None and task.padded:
+        each = columns["logits"][:, 0]
+        mask = torch.ones_like(each) if real is None else as_matrix(real, "real").to(each.device)
+        if mask.shape != each.shape:
+            raise ValueError(
+                f"`logits` must be [rows, classes, tokens] and `real` [rows, tokens], found "
+                f"{list(columns['logits'].shape)} and {list(mask.shape)}."
+            )
+        columns["real"] = mask != 0
     if variances is not None:
         columns["variances"] = _as_outputs(as_variances(variances, "variances"), "variances", 2)
     if members is not None:

@@ -1,6 +1,14 @@
 """The kinds of model. Defining a subclass of `Task` registers it."""
 
-from lightning_ood.tasks import classification, embedding, multilabel, regression, segmentation
+from lightning_ood.tasks import (
+    classification,
+    embedding,
+    generic,
+    multilabel,
+    regression,
+    segmentation,
+    tokens,
+)
 from lightning_ood.tasks.base import TASKS, Task, task_named
 
 __all__ = [
@@ -8,8 +16,10 @@ __all__ = [
     "Task",
     "classification",
     "embedding",
+    "generic",
     "multilabel",
     "regression",
     "segmentation",
     "task_named",
+    "tokens",
 ]

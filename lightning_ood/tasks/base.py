@@ -36,6 +36,12 @@ class Task:
     """Its target is one class a row, which detectors may use."""
     dense: ClassVar[bool] = False
     """It predicts at each position of an input, so a detector on its logits gives a map."""
+    padded: ClassVar[bool] = False
+    """Some of those positions may be padding."""
+    predicts: ClassVar[bool] = True
+    """Its rows hold the model's output, and not only features."""
+    pool: ClassVar[str] = "mean"
+    """How its features are pooled by default."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -49,7 +55,7 @@ class Task:
 
     def locate(self, layout: Layout, prediction: Prediction, trace: Trace) -> None:
         """Fill in the layout's heads and outputs."""
-        layout.set_heads(prediction.calls or trace.no_head(layout), trace.calls)
+        layout.set_heads(prediction.calls, trace.calls)
         if not prediction.calls or prediction.is_adjusted:
             layout.output = prediction.path, trace.form_of(prediction.values, self.softmax)
 
@@ -97,6 +103,10 @@ class Task:
         if targets is None or not (dropped := targets.unknown | targets.ignored).any():
             return rows
         return rows[~dropped]
+
+    def counted(self, rows: Rows, targets: Targets | None) -> Tensor | None:
+        """Which positions of a dense task's rows count in its results, if not all."""
+        return None if targets is None else ~targets.ignored
 
     def aligned(self, rows: Rows, targets: Targets | None) -> Rows:
         """With a prediction for each target."""

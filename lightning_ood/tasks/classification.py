@@ -23,7 +23,11 @@ class Multiclass(Task):
         if not clues.labelled:
             return clues.link in ("softmax", "log_softmax")
         if clues.width == 1 < clues.outputs:  # Two outputs may be a mean and a variance.
-            return clues.whole and not (clues.targets.is_floating_point() and clues.outputs == 2)
+            if clues.targets.is_floating_point():  # Or several may be the quantiles of a count.
+                return (
+                    clues.whole and clues.outputs > 2 and not (clues.targets >= clues.outputs).any()
+                )
+            return True
         return clues.width == clues.outputs > 1 and are_soft_labels(clues)
 
     def target_widths(self, outputs: int) -> Collection[int]:

@@ -14,10 +14,12 @@ from lightning_ood.tasks.targets import Clues
 
 class Embedding(Task):
     name = "embedding"
-    labelled = True
+    labelled, predicts = True, False
 
     def matches(self, clues: Clues) -> bool:
-        return not clues.labelled and clues.link is None and clues.prediction.ndim in (2, 3)
+        if clues.labelled or clues.named_logits or clues.over_vocabulary:
+            return False
+        return clues.link is None and clues.prediction.ndim in (2, 3)
 
     def locate(self, layout: Layout, prediction: Prediction, trace: Trace) -> None:
         if trace.named_heads:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from lightning_ood.checks import require
-from lightning_ood.detectors import KNN, Detector, Entropy, Mahalanobis
+from lightning_ood.detectors import Detector, Entropy
 from lightning_ood.functional.entropy import gaussian_entropy, split_variance
 from lightning_ood.functional.typicality import gaussian_surprise
 from lightning_ood.model.batches import FORWARD_HINT, last_key
 from lightning_ood.model.layout import Layout, Reading
-from lightning_ood.model.trace import Prediction, Trace
+from lightning_ood.model.trace import Prediction, Trace, UnknownOutputError
 from lightning_ood.rows import Rows
-from lightning_ood.statistics.sampling import SMALL_BANK
 from lightning_ood.tasks.base import Task
+from lightning_ood.tasks.generic import distances
 from lightning_ood.tasks.targets import Clues, Targets
 
 _VARIANCE_KEYS = {
@@ -35,7 +35,7 @@ class Regression(Task):
         makers = [call for call in trace.linear if call.holds(prediction.values, rescaled=True)]
         layout.output = prediction.path, "identity"
         layout.variance = _variance(trace, prediction.path)
-        layout.set_heads(prediction.calls or makers[-1:] or trace.no_head(layout), trace.calls)
+        layout.set_heads(prediction.calls or makers[-1:], trace.calls)
 
     def read(self, reading: Reading) -> Rows:
         members = reading.members
@@ -72,8 +72,7 @@ class Regression(Task):
     def default_detectors(self, available: Collection[str]) -> list[Detector]:
         if "features" not in available:
             return super().default_detectors(available)
-        nearest = KNN(normalize=False, bank_size=SMALL_BANK)
-        return [Mahalanobis(0.01), nearest, Entropy(influence=0)]
+        return [*distances(), Entropy(influence=0)]
 
     def disagreement(self, members: Tensor) -> Tensor:
         return split_variance(members).epistemic
@@ -89,7 +88,7 @@ def _variance(trace: Trace, mean_path: str) -> tuple[str, str] | None:
         return None
     second = trace.outputs["1"]
     if (second <= 0).any() or any(call.holds(second) for call in trace.linear):
-        raise ValueError(
+        raise UnknownOutputError(
             "The second output can be negative, so it is not a variance. Return (mean, variance), "
             f"or a dict with the keys 'mean' and 'log_var' or 'std'. {FORWARD_HINT}"
         )

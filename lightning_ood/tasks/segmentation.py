@@ -42,18 +42,19 @@ class Segmentation(Task):
     def reference_rows(self, rows: Rows, targets: Targets | None) -> Rows:
         """Each image with the same number of its ID pixels, whatever its size."""
         if "logits" not in rows:
-            raise ValueError("Segmentation needs `logits=`, of shape [rows, classes, ...].")
+            raise ValueError(f"The task {self.name!r} needs `logits=`, as [rows, classes, ...].")
         logits = rows.logits.flatten(2)
         usable = torch.ones_like(logits[:, 0])
-        if targets is not None:
-            kept = ~(targets.unknown | targets.ignored)
+        if (kept := self.counted(rows, targets)) is not None:
+            kept = kept if targets is None else kept & ~targets.unknown
             usable = interpolate(kept[:, None].float(), rows.logits.shape[2:]).flatten(1)
         counts = usable.long().cumsum(1)
         # The golden ratio spreads the pixels evenly, and in step with no image's width.
         spread = torch.arange(_PIXELS_PER_IMAGE, device=logits.device) * 0.6180339887 % 1
         chosen = torch.searchsorted(counts, (spread * counts[:, -1:]).long(), right=True)
         chosen = chosen.clamp_max(logits.shape[2] - 1)[:, None].expand(-1, logits.shape[1], -1)
-        return rows.replace(logits=logits.gather(2, chosen))[counts[:, -1] > 0]
+        real = torch.ones_like(chosen[:, 0], dtype=torch.bool) if self.padded else None
+        return rows.replace(logits=logits.gather(2, chosen), real=real)[counts[:, -1] > 0]
 
     def aligned(self, rows: Rows, targets: Targets | None) -> Rows:
         if targets is None or (size := targets.values.shape[1:]) == rows.logits.shape[2:]:

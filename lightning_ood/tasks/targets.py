@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_ood.checks import as_tensor
+from lightning_ood.model.batches import last_key
+from lightning_ood.model.trace import Trace
 from lightning_ood.rows import Table
 
 LABELS_HINT = "Say where the targets are with `get_labels=lambda batch: ...`"
@@ -61,10 +63,18 @@ class Clues:
 
     Args:
         link: What lies between a linear layer and the prediction; None if no such layer made it.
+        path: Of the prediction in the trace's output.
     """
 
-    def __init__(self, prediction: Tensor, targets: Tensor | None, link: str | None) -> None:
-        self.prediction, self.link = prediction, link
+    def __init__(
+        self, prediction: Tensor, targets: Tensor | None, link: str | None, trace: Trace, path: str
+    ) -> None:
+        self.prediction, self.link, self.trace, self.path = prediction, link, trace, path
+        self.named_logits = last_key(path) == "logits"
+        ids, layer = trace.token_ids, trace.first_layer
+        self.for_each_token = ids is not None and prediction.shape[:-1] == ids.shape
+        words = getattr(layer, "num_embeddings", None)
+        self.over_vocabulary = self.for_each_token and prediction.shape[-1] == words
         self.labelled = targets is not None
         self.targets = targets = prediction.new_empty(0, 0) if targets is None else targets
         values = targets.float()

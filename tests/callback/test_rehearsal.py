@@ -1,8 +1,6 @@
 """Mistakes in the set-up show at the start."""
 
-import lightning as L
 import pytest
-from torch import nn
 
 from lightning_ood import OODCallback
 from tests.support import (
@@ -21,45 +19,30 @@ from tests.support import (
 )
 
 
-class NoForward(Model):
-    forward = L.LightningModule.forward
-
-    def loss(self, batch):
-        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-
-
 class Normalising(Model):
     def loss(self, batch):
         return super().loss((batch[0].div_(5), batch[1]))
 
 
-class Bypassing(Model):
-    def forward(self, x):
-        return self.net(x / 5)
-
-    loss = NoForward.loss
-
-
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (NoForward, {}, "no `forward`"),
         (Normalising, {}, "other inputs"),
-        (Bypassing, {}, "other inputs"),
         (Model, {"layer": "net.22"}, "Did you mean 'net.2'"),
         (Model, {"head": "net.2"}, "ReLU"),
         (Model, {"detectors": ["mutual_information"]}, "needs members"),
-        (Model, {"get_labels": lambda batch: batch[0]}, "task="),
+        (Model, {"get_labels": lambda batch: batch[0], "task": "multiclass"}, "do not fit"),
         (Model, {"feature_importance": [1.0]}, "16 features"),
         (Model, {"ood_data": {"far": "missing"}}, "method of that name"),
         (Model, {"ood_data": {"far": iter([FAR])}}, "only once"),
         (Model, {"ood_data": {"far": FAR[:, :3]}}, "running the model on 'far'"),
     ],
 )
-def test_mistakes_surface_before_the_first_step(model, options, message):
+@pytest.mark.parametrize("validates", [True, False])
+def test_mistakes_surface_before_the_first_step(model, options, message, validates):
     model, fitter = model(), trainer(OODCallback(**options))
     with pytest.raises((ValueError, RuntimeError), match=message):
-        fitter.fit(model, loader(*TRAIN), loader(*VAL))
+        fitter.fit(model, loader(*TRAIN), loader(*VAL) if validates else None)
     assert fitter.global_step == 0
     assert not hooks_on(model)
 

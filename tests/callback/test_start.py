@@ -67,16 +67,19 @@ def adapted(head):
     return Model(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), head()))
 
 
-@pytest.mark.parametrize(("head", "name"), [(Wrapper, "net.2.base"), (Subclass, None)])
+@pytest.mark.parametrize(
+    ("head", "name"), [(Wrapper, "net.2.base"), (Wrapper, None), (Subclass, None)]
+)
 def test_an_adapter_on_the_head_is_scored_by_the_real_logits(head, name):
     ood = OODCallback(CHECKED, head=name)
     _, model = fit(ood, model=adapted(head))
     expected = -model(VAL[0]).logsumexp(1).detach()
     torch.testing.assert_close(ood.scores["id"]["energy"], expected, rtol=1e-4, atol=1e-4)
+    nearest = DetectorSuite(["knn"]).fit(model.features(TRAIN[0])).score(model.features(VAL[0]))
+    torch.testing.assert_close(ood.scores["id"]["knn"], nearest["knn"], rtol=0, atol=1e-4)
 
 
 def test_what_an_adapter_hides_until_it_has_trained():
-    assert_refused_at_the_start(OODCallback(), "head=", adapted(Wrapper))
     assert_refused_at_the_start(OODCallback(["vim"]), "head", adapted(Subclass))
 
 

@@ -22,7 +22,7 @@ def test_no_value_is_read_between_batches(kind):
 
     class Marked(OODCallback):
         def on_test_batch_start(self, trainer, module, batch, index):
-            if index == 1:
+            if index == 2:  # The first step is learnt from, and the second checked.
                 profiler.start()
             super().on_test_batch_start(trainer, module, batch, index)
 

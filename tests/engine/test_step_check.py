@@ -71,11 +71,12 @@ def test_a_copy_that_shows_only_after_the_fit_is_named():
     data = {"reference_data": loader(*TRAIN), "calibration_data": loader(*VAL)}
     model = Averaging().eval()
     nn.init.normal_(model.ema.module[-1].weight)
-    with pytest.raises(ValueError, match=r"module\.ema\.module\(batch"):
-        trainer(OODCallback(**data)).test(model, loader(*TEST))
-    ood = OODCallback(**data, forward=lambda module, batch: module.ema.module(batch[0]))
-    trainer(ood).test(model, loader(*TEST))
-    assert GuardedModel(model, ood.suite)(FAR).output.equal(model.ema(FAR))
+    suite = GuardedModel.fit(model, *data.values()).suite
+    with pytest.raises(ValueError, match=r"The step runs 'ema\.module'"):
+        trainer(OODCallback(suite=suite)).test(model, loader(*TEST))
+    for forward in None, lambda module, batch: module.ema.module(batch[0]):
+        trainer(ood := OODCallback(**data, forward=forward)).test(model, loader(*TEST))
+        assert GuardedModel(model, ood.suite)(FAR).output.equal(model.ema(FAR))
 
 
 class ArcFace(Model):
@@ -124,14 +125,9 @@ class Mixed(Model):
 
 
 @pytest.mark.parametrize("uses_category", [False, True])
-def test_a_second_item_that_is_not_the_labels_is_asked_about(uses_category):
+def test_the_labels_are_the_item_that_the_loss_takes(uses_category):
     train, val = (loader(x, torch.randint(3, y.shape), y) for x, y in (TRAIN, VAL))
-    options = {"forward": lambda m, batch: m(*batch[:2])} if uses_category else {}
-    fitter = trainer(OODCallback(**options))
-    with pytest.raises(ValueError, match="get_labels="):
-        fitter.fit(Mixed(uses_category), train, val)
-    assert fitter.global_step == 0
-    ood, model = OODCallback(get_labels=lambda batch: batch[2], **options), Mixed(uses_category)
+    ood, model = OODCallback(), Mixed(uses_category)
     (fitter := trainer(ood)).fit(model, train, val)
     wrong = model.eval()(*val.dataset.tensors[: 1 + uses_category]).argmax(1) != VAL[1]
     expected = F.aurc(ood.scores["id"]["combined"], wrong).item()

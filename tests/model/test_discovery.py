@@ -35,20 +35,18 @@ def test_the_head_is_the_one_whose_result_is_returned(output):
 
 def test_a_head_whose_result_the_model_scales():
     model = Wrapper(lambda m, x: 16 * plain(m, x), body=body(), fc=nn.Linear(12, 3, bias=False))
-    with pytest.raises(ValueError, match=r"\['body.0', 'fc'\].*head="):
-        run(model)
+    assert_features(run(model)[0], model.body)
     ood, _ = run(model, head="fc", detectors=["energy", "fdbd"])
     expected = -model(TEST[0]).logsumexp(1)
     assert_close(ood.scores["id"]["energy"], expected)
     assert_close(ood.suite.score(model.body(TEST[0]))["energy"], expected)
 
 
-def test_two_averaged_heads_are_not_guessed_at():
+def test_two_averaged_heads_are_scored_by_the_real_logits():
     model = network(lambda m, x: (plain(m, x) + m.other(m.body(x))) / 2, other=nn.Linear(12, 3))
-    with pytest.raises(ValueError, match="head="):
-        run(model)
-    ood, _ = run(model, head="fc", detectors=["energy"])
-    assert_close(ood.scores["id"]["energy"], -model(TEST[0]).logsumexp(1))
+    for head in None, "fc":
+        ood, _ = run(model, head=head, detectors=["energy"])
+        assert_close(ood.scores["id"]["energy"], -model(TEST[0]).logsumexp(1))
 
 
 def test_a_layer_is_copied_before_an_in_place_relu():

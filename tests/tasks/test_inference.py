@@ -1,4 +1,4 @@
-"""A task that one batch leaves open is asked for."""
+"""A task that one batch leaves open is not guessed at."""
 
 import pytest
 import torch
@@ -16,9 +16,11 @@ from tests.networks import network, plain, run
         (2, lambda x, y: (x[:, 0],)),
     ],
 )
-def test_an_unclear_task_is_asked_for(outputs, targets):
-    with pytest.raises(ValueError, match="task="):
-        run(network(plain, outputs), targets)
+def test_an_unclear_task_leaves_the_output_out(outputs, targets):
+    with pytest.warns(UserWarning, match="task="):
+        ood, logged = run(network(plain, outputs), targets)
+    assert ood.suite.task == "generic"
+    assert "id/combined/aurc" not in logged
 
 
 def test_a_task_that_later_batches_contradict_is_asked_for():
@@ -30,5 +32,6 @@ def test_a_task_that_later_batches_contradict_is_asked_for():
 
 
 def test_a_mask_is_not_taken_for_the_labels():
-    with pytest.raises(ValueError, match="get_labels="):
-        run(network(plain, 8), lambda x, y: (torch.ones_like(x), y))
+    with pytest.warns(UserWarning, match="does not know"):
+        _, logged = run(network(plain, 8), lambda x, y: (torch.ones_like(x), y))
+    assert "id/combined/aurc" not in logged

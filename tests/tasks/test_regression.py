@@ -60,4 +60,6 @@ def test_a_log_variance_is_not_taken_for_a_variance():
     model = network(lambda m, x: plain(m, x).unbind(1), 2)
     model.fc.bias.data += 100
     with pytest.raises(ValueError, match="not a variance"):
-        run(model, lambda x, y: (x[:, 0],))
+        run(model, lambda x, y: (x[:, 0],), task="regression")
+    with pytest.warns(UserWarning, match="does not know"):
+        assert "id/entropy" not in run(model, lambda x, y: (x[:, 0],))[1]

@@ -1,0 +1,269 @@
+"""Watching one of the user's own steps, to learn how it calls the model. We never run a step."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ood.model.batches import (
+    LABEL_KEYS,
+    as_items,
+    by_parameter,
+    first_tensor,
+    last_key,
+    tensors_in,
+    usual_targets,
+)
+from lightning_ood.model.call import LEFT_OUT, BatchParts, Call, Part
+from lightning_ood.model.flow import PREDICTION, Flow, in_batch, paths_of
+from lightning_ood.model.hooks import Recording, Tap, submodules, uncompiled
+from lightning_ood.model.trace import is_layer
+
+# Hugging Face's other names for targets, and for what its collators make of them.
+_LABEL_ENDINGS = ("labels", "_positions", "decoder_input_ids", "decoder_attention_mask")
+
+# All watches of a model end together, or one callback would take another's passes for the step's.
+_open: dict[int, ExitStack] = {}
+
+
+class Way(NamedTuple):
+    """A way to run the model without the labels."""
+
+    module: str
+    call: Call | None
+    is_partial: bool = False
+    """The step runs further layers on its result, which is therefore no prediction."""
+
+
+class Lesson(NamedTuple):
+    """What a step has shown."""
+
+    ways: tuple[Way, ...] = ()
+    """Its own call first. If that had labels, the calls inside it follow, as it may need them."""
+    targets: str | None = None
+    """As `Layout.targets`."""
+    problem: str = ""
+    """Why no call of ours could match the step's."""
+
+
+@dataclass
+class _Seen:
+    """A call of a module."""
+
+    name: str
+    parent: "_Seen | None"
+    tag: str
+    """Marks all that derives from its result."""
+    names: list[str]
+    """Of the arguments, with the positional ones first."""
+    positional: int
+    parts: list[Part | None]
+    origins: list[frozenset[str]]
+    result: tuple[weakref.ref, Tensor] | None = None
+    takers: list["_Seen"] = field(default_factory=list)
+    """The calls that got its result, and nothing else."""
+
+
+class StepWatch:
+    """Inside `with`, notes each call of a module, and what a loss compares.
+
+    Attributes:
+        batch: A copy that the step cannot change.
+        inputs: A few values of each row that a layer got, by layer, with the latest layer last.
+    """
+
+    def __init__(self, model: nn.Module, batch: Any) -> None:
+        self._parts, self.flow = BatchParts(batch), Flow(batch)
+        self.batch, self.is_training = self._parts.batch, model.training
+        self.inputs: dict[str, list[Tensor]] = defaultdict(list)
+        # A module that is registered twice goes by its first name.
+        names = {id(part): name for name, part in reversed(submodules(model).items())}
+        self._modules = {n: part for n, part in submodules(model).items() if names[id(part)] == n}
+        self._weighted = {
+            n for n, part in self._modules.items() if any(True for _ in part.parameters())
+        }
+        self._seen: list[_Seen] = []
+        self._running: list[_Seen] = []
+        self._feeding: set[str] = set()
+
+    def __enter__(self) -> "StepWatch":
+        taps: dict[Any, tuple[nn.Module, Tap]] = {}
+        for name, part in list(self._modules.items())[1:]:
+            taps[name, "before"] = part, partial(self._before, name)
+            taps[name] = part, self._after
+        recording = Recording(taps, {(name, "before") for name in self._modules})
+        self._hooks = _open.setdefault(id(self._modules[""]), ExitStack())
+        for context in (uncompiled, self._watching_forward(), recording, self.flow):
+            self._hooks.enter_context(context)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if _open.get(key := id(self._modules[""])) is self._hooks:
+            _open.pop(key).close()
+
+    @contextmanager
+    def _watching_forward(self) -> Iterator[None]:
+        """A hook would miss `self.forward(x)`, and under DDP take the step itself for a call."""
+        model = self._modules[""]
+        forward, own = model.forward, vars(model).get("forward")
+
+        @wraps(forward)
+        @torch.compiler.disable
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self._before("", args, kwargs, None)
+            self._after(args, kwargs, output := forward(*args, **kwargs))
+            return output
+
+        vars(model)["forward"] = watched
+        try:
+            yield
+        finally:
+            del vars(model)["forward"]
+            vars(model).update({} if own is None else {"forward": own})
+
+    def _before(self, name: str, args: tuple, kwargs: dict[str, Any], _: None) -> None:
+        module, values = self._modules[name], [*args, *kwargs.values()]
+        seen = _Seen(
+            name,
+            self._running[-1] if self._running else None,
+            f"<{len(self._seen)}>",
+            [*by_parameter(module, args, {}), *kwargs],
+            len(args),
+            [self._parts.part(each) for each in values],
+            [self.flow.origins(each) for each in values],
+        )
+        if is_layer(module) and (given := first_tensor(values)) is not None:
+            self.inputs[name] = [*self.inputs.pop(name, []), _glimpse(given)]
+            self._feeding |= self.flow.origins(values)
+        if seen.parent is None and len(args) == len(values) == 1:
+            for earlier in self._seen:
+                is_its = earlier.result is not None and earlier.result[0]() is values[0]
+                if is_its and earlier.result and earlier.result[1].equal(_glimpse(values[0])):
+                    earlier.takers.append(seen)
+        self._seen.append(seen)
+        self._running.append(seen)
+        self.flow.is_in_model = any(each.name in self._weighted for each in self._running)
+
+    def _after(self, _: tuple, __: dict[str, Any], output: Any) -> None:
+        seen = self._running.pop()
+        self.flow.is_in_model = any(each.name in self._weighted for each in self._running)
+        made = [each for each in tensors_in(output).values() if not self._parts.holds(each)]
+        if seen.parent is None or any(part and "value" not in part for part in seen.parts):
+            self.flow.mark(made, frozenset([seen.tag]))
+        if any(True for _ in self._modules[seen.name].parameters(recurse=False)):
+            self.flow.mark(made, frozenset([PREDICTION]))
+        if seen.parent is None and isinstance(output, Tensor) and output.ndim:
+            for earlier in self._seen:  # As from a layer that works in place, or has nothing to do.
+                if earlier.result and earlier.result[0]() is output:
+                    earlier.result = None
+            seen.result = weakref.ref(output), _glimpse(output)
+
+    def lesson(self) -> Lesson:
+        """It has no ways if the step ran no weights, or only on inputs that it had prepared."""
+        outermost = [s for s in self._seen if s.parent is None and s.name in self._weighted]
+        if not outermost:
+            return Lesson()
+        labels = self._labels(outermost[0])
+        calls = [(each, call) for each in outermost if (call := _call(each, labels))]
+        if not calls:
+            return Lesson(targets=self._targets(in_batch(*outermost[0].origins), labels))
+        # A teacher or a frozen copy may run too, but is not what the loss holds to the labels.
+        judged = frozenset().union(*(each.sources for each in self.flow.meetings))
+        chosen, call = max(calls, key=lambda each: (each[0].tag in judged, self._trains(each[0])))
+        had_labels = call != _call(chosen, frozenset(), by_name=False) or any(
+            _is_label(last_key(path)) or path in labels for path in in_batch(*chosen.origins)
+        )
+        chain = self._chain_from(chosen)
+        call.then = [each.name for each in chain[1:]]
+        ways = [Way(chosen.name, call, chain[-1].tag in self._feeding)]
+        for inner in self._seen if had_labels else ():
+            is_inside = (
+                inner.parent and inner.name in self._weighted and _outermost(inner) is chosen
+            )
+            if is_inside and (inner_call := _call(inner, labels)):
+                ways.append(Way(inner.name, inner_call, inner.tag in self._feeding))
+        return Lesson(tuple(ways), self._targets(frozenset(call.paths), labels))
+
+    @property
+    def ran(self) -> set[str]:
+        return {each.name for each in self._seen}
+
+    def has_made(self, way: Way) -> bool:
+        """Whether the same call was among those watched, however deep."""
+        assert way.call is not None
+        alone = Call(way.call.args, way.call.kwargs)
+        same = (s.name == way.module and _call(s, frozenset()) == alone for s in self._seen)
+        return any(same) and set(way.call.then) <= self.ran
+
+    def _trains(self, seen: _Seen) -> bool:
+        return any(each.requires_grad for each in self._modules[seen.name].parameters())
+
+    def _chain_from(self, first: _Seen) -> list[_Seen]:
+        """As far as one module after another takes the result, up to the last with weights."""
+        chain = [first]
+        while len(chain[-1].takers) == 1:
+            chain += chain[-1].takers
+        while chain[-1].name not in self._weighted:
+            chain.pop()
+        return chain
+
+    def _labels(self, first: _Seen) -> frozenset[str]:
+        """What the loss compares with. If that is the input too, the model learns from it alone."""
+        named = zip(first.names, first.origins, strict=True)
+        inputs = (in_batch(each) for name, each in named if not _is_label(name))
+        leading = next(filter(None, inputs), frozenset())
+        compared = frozenset(path for path in self.flow.compared if "mask" not in last_key(path))
+        return frozenset() if len(leading) == 1 and leading <= compared else compared
+
+    def _targets(self, inputs: frozenset[str], labels: frozenset[str]) -> str | None:
+        usual: frozenset[str] = frozenset()
+        with suppress(ValueError):
+            usual = paths_of(usual_targets, self.batch)
+        if labels:
+            return None if usual & labels else min(labels) if len(labels) == 1 else ""
+        if self.flow.compared and self.flow.compared <= inputs:
+            return ""
+        items = {int(item) for path in inputs if (item := path.partition(".")[0]).isdigit()}
+        if items - {0}:  # The first item that the model does not get.
+            return str(min(set(range(len(as_items(self.batch)) + 1)) - items))
+        return None
+
+
+def _outermost(seen: _Seen) -> _Seen:
+    return seen if seen.parent is None else _outermost(seen.parent)
+
+
+def _is_label(name: str) -> bool:
+    return name in LABEL_KEYS or name.endswith(_LABEL_ENDINGS)
+
+
+def _call(seen: _Seen, labels: frozenset[str], by_name: bool = True) -> Call | None:
+    """With None for the labels, if all its other arguments are constants or parts of the batch."""
+    parts: list[Part] = []
+    for name, part, origins in zip(seen.names, seen.parts, seen.origins, strict=True):
+        paths = in_batch(origins)
+        # The second of a pair of inputs is often called `y` too.
+        is_named = by_name and _is_label(name) and (name != "y" or not labels)
+        if is_named or (paths and paths <= labels):
+            parts.append(LEFT_OUT)
+        elif part is None:
+            return None
+        else:
+            parts.append(part)
+    keys = seen.names[seen.positional :]
+    call = Call(parts[: seen.positional], dict(zip(keys, parts[seen.positional :], strict=True)))
+    return call if call.paths else None
+
+
+def _glimpse(values: Tensor) -> Tensor:
+    """A few values of each row."""
+    if values.is_nested or values.layout != torch.strided or not values.numel():
+        return torch.zeros(1, 0)
+    rows = values.detach().reshape(values.shape[0], -1)
+    return rows[:, :: rows.shape[1] // 64 + 1].to(torch.float32, copy=True).nan_to_num()

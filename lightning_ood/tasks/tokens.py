@@ -1,0 +1,79 @@
+"""Models that predict at each token: its class, or the token after it."""
+
+from torch import Tensor
+
+from lightning_ood.functional.entropy import two_sided
+from lightning_ood.model.layout import Layout, Reading, View
+from lightning_ood.model.trace import Prediction, Trace
+from lightning_ood.rows import PERPLEXITY, Rows
+from lightning_ood.tasks.generic import Generic
+from lightning_ood.tasks.segmentation import Segmentation
+from lightning_ood.tasks.targets import Clues, Targets
+
+
+class Tokens(Segmentation):
+    """A token classifier. Its tokens are scored as pixels are."""
+
+    name = "tokens"
+    padded = True
+
+    def matches(self, clues: Clues) -> bool:
+        if clues.prediction.ndim != 3 or clues.over_vocabulary:
+            return False
+        if not clues.labelled:
+            return clues.for_each_token and clues.named_logits
+        are_classes = not clues.targets.is_floating_point()
+        return are_classes and clues.targets.shape[1:] == clues.prediction.shape[1:2]
+
+    def locate(self, layout: Layout, prediction: Prediction, trace: Trace) -> None:
+        if prediction.values.ndim != 3:
+            raise ValueError(
+                "The task 'tokens' needs logits of shape [rows, tokens, classes], found "
+                f"{list(prediction.values.shape)}."
+            )
+        super().locate(layout, prediction._replace(values=prediction.values.flatten(0, 1)), trace)
+
+    def read(self, reading: Reading) -> Rows:
+        # A model may give anything at its padding, NaN too.
+        logits = reading.prediction.where(reading.real[..., None], 0)
+        return Rows(self, logits=two_sided(logits.movedim(2, 1), 1), real=reading.real)
+
+    def targets(
+        self, given: Tensor, rows: Rows, outputs: int, ood_label: float, ignore_index: int
+    ) -> Targets:
+        self._require_fitting(given.shape == rows.real.shape, given, rows, outputs)
+        values, unknown, ignored, odd = (
+            super().targets(given, rows, outputs, ood_label, ignore_index).columns.values()
+        )
+        return Targets(values, unknown & rows.real, ignored | ~rows.real, odd & rows.real)
+
+    def counted(self, rows: Rows, targets: Targets | None) -> Tensor:
+        """Tokens without a label count too, as all do in unlabelled OOD data.
+
+        Only beside an OOD token do they not, since they may be the rest of its word.
+        """
+        if targets is None:
+            return rows.real
+        return rows.real & ~(targets.ignored & targets.unknown.any(1, keepdim=True))
+
+
+class LanguageModel(Generic):
+    """A causal one. Of its logits only each prompt's perplexity is kept."""
+
+    name = "language_model"
+    pool = "last"
+
+    def matches(self, clues: Clues) -> bool:
+        return clues.over_vocabulary and clues.trace.is_causal(clues.path)
+
+    def locate(self, layout: Layout, prediction: Prediction, trace: Trace) -> None:
+        ids, logits = trace.token_ids, trace.outputs[prediction.path]
+        makers = [step.name for step in trace.steps if step.shape == logits.shape and not step.call]
+        if ids is None or logits.shape[:-1] != ids.shape or not makers:
+            raise ValueError(
+                "The task 'language_model' needs a model that embeds token ids and gives logits "
+                f"for each of them, found {list(logits.shape)}."
+            )
+        # The model may rescale what its last layer gives, so the outermost module counts.
+        maker = makers[-1] if layout.source is None else layout.source
+        layout.views[PERPLEXITY] = View(maker, "flat", 2)
