@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ood.checks import NotFittedError, NotHeldOutError
 from lightning_ood.credibility import CredibilityProfile, CredibilityResult
+from lightning_ood.monitor import DriftMonitor
 from lightning_ood.serving.guard import GuardedModel
 from lightning_ood.suite import DetectorSuite
 
@@ -33,6 +34,7 @@ __all__ = [
     "CredibilityProfile",
     "CredibilityResult",
     "DetectorSuite",
+    "DriftMonitor",
     "EntropyScore",
     "FPRAtTPR",
     "GuardedModel",

@@ -16,6 +16,7 @@ from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.monitor import bets
 from lightning_ood.monitor.dependence import AT_FIRST, stream_dependence
 from lightning_ood.suite.suite import DetectorSuite, fit_of
+from lightning_ood.suite.threshold import calibration_sizes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,7 +91,7 @@ class DriftMonitor:
         calibration = fit_of(suite).calibration_of(COMBINED).float().cpu().numpy()
         self._suite_hash = hashlib.sha256(calibration.tobytes()).hexdigest()
         self._run_length = float(rows_between_false_alarms)
-        self._ranks = _calibration_rows(suite) + 1
+        self._ranks = int(calibration_sizes(fit_of(suite)).min()) + 1
         self._calibration_dependence = float(fit_of(suite).traits[COMBINED].dependence)
         self._cells = min(self._ranks, _MOST_CELLS)
         self._payoffs = bets.payoffs(self._cells)
@@ -231,11 +232,6 @@ class DriftMonitor:
         # Wealth is counted from here, or it would fall until it had no digits left.
         state.stakes, state.trough = state.stakes + state.wealth, state.trough - state.wealth
         state.wealth = np.zeros_like(state.wealth)
-
-
-def _calibration_rows(suite: DetectorSuite) -> int:
-    """The fewest rows that a p-value is ranked among."""
-    return len(fit_of(suite).calibration_of(COMBINED))
 
 
 def _running(operation: np.ufunc, first: np.ndarray, rest: np.ndarray) -> np.ndarray:
