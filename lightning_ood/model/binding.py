@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import ancestors, submodules
-from lightning_ood.model.layout import Layout
+from lightning_ood.model.layout import Layout, View
 from lightning_ood.model.weights import differences, fingerprint, under
 from lightning_ood.private import plain_name
 from lightning_ood.rows import Head
@@ -54,7 +54,7 @@ def layout_in(model: nn.Module, suite: DetectorSuite, hints: Hints) -> Layout:
     for outer in submodules(model):
         if saved and not differences(saved, under(outer, own)):
             inside = renamed(layout, partial(_with_prefix, outer))
-            return replace(inside, called="")
+            return replace(inside, called="", call=None)
     require_same_weights(model, suite)
     return layout
 
@@ -78,15 +78,21 @@ def renamed(layout: Layout, rename: Callable[[str], str | None]) -> Layout:
             )
         return found
 
+    def moved(view: View | None) -> View | None:
+        return view and replace(view, module=new(view.module))
+
+    call = None if rename(layout.called) is None else layout.call
     return replace(
         layout,
+        call=call and replace(call, then=[new(name) for name in call.then]),
+        last_layer=moved(layout.last_layer),
         heads=[(new(name), call) for name, call in layout.heads],
         calls={new(name): count for name, count in layout.calls.items()},
         layer=None if layout.layer is None else new(layout.layer),
         source=None if layout.source is None else rename(layout.source),
         entries=[found for found in map(rename, layout.entries) if found is not None],
         views={key: replace(v, module=new(v.module)) for key, v in layout.views.items()},
-        padding=layout.padding and replace(layout.padding, module=new(layout.padding.module)),
+        padding=moved(layout.padding),
         called=rename(layout.called) or "",
     )
 
