@@ -33,7 +33,7 @@ _SHARE = 1 / 3
 _POWER = 0.5
 """Any other outlier's p-value is taken to have the density `_POWER * p ** (_POWER - 1)`."""
 _LASSO, _RIDGE = 0.75, 1.0
-"""The penalties on the weights, against a loss that is summed over rows."""
+"""The penalties on the sum of the weights, and on their squared distance from the untuned rule."""
 
 
 class Nearness(Detector):
@@ -94,10 +94,10 @@ class Tuned(Combiner):
         return self
 
     def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
-        """For scores whose scale has changed, as with a new temperature. The weights stay."""
+        """After a change of the scores' scales, or the loss of a view. The weights stay."""
         named = dict(zip(self.names, scores, strict=True))
-        if own := [each for each in detectors if each.name in self.untuned.names]:
-            self.untuned = fit_combiner(self.untuned, own, named, scores.device)
+        own = [each for each in detectors if each.name in self.untuned.names]
+        self.untuned = fit_combiner(self.untuned, own or detectors, named, scores.device)
         named |= self.untuned(named)
         self.weights = {name: weight for name, weight in self.weights.items() if name in named}
         self._rank_among(named)

@@ -189,6 +189,15 @@ def test_a_fitted_temperature_keeps_what_was_learned():
     assert error(after, "near") < 2 / 3 * error(before, "near")
 
 
+@pytest.mark.parametrize("detectors", [(), (Mahalanobis(view="stage"),)])
+def test_the_rule_is_relearned_without_a_lost_view(detectors):
+    fit = tune(fitted(*detectors), INSIDE, NEAR)
+    kept = {name: each for name, each in fit.detectors.items() if each.view is None}
+    scores = {name: fit.score(fit.conform(VAL))[name] for name in (*kept, "combined")}
+    fit = fit._replace(detectors=kept, example=fit.example.replace(views={}))
+    assert error(fit.calibrated(scores, None, relearn=True), "near") < 15
+
+
 def test_logits_alone_are_reweighed():
     def logits(count, seed, offset=0.0):
         return Rows(logits=noise(count, 5, seed=seed) + offset)
