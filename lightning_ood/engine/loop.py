@@ -140,7 +140,8 @@ class ScoredLoop(Loop):
 
     def catch_up(self, step: StepWatch, index: int) -> None:
         self._current = index
-        self._watchers[index].follow(step)
+        with self._deferring_errors():
+            self._watchers[index].follow(step)
 
     def batch_scores(self) -> dict[str, Tensor]:
         if self._current is None:

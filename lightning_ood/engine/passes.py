@@ -101,6 +101,8 @@ class Engine(NamedTuple):
                 if options.get_labels is not None:
                     raise
                 hints = replace(hints, task=Generic.name)
+        if way.call is not None and place and options.get_labels is None:
+            way.call.require_unlabelled(batch, place)
         network = network_of(submodules(model) | {"": model}, way.module, way.call)
         run = partial(self.forward, network, way.call)
         layout = discover(model, run, batch, targets, hints, get_labels, way.is_partial)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_ood.model.batches import (
     FORWARD_HINT,
+    as_items,
     cloned,
     is_listed,
     is_text,
@@ -50,6 +51,19 @@ class Call:
                 f"{lacking}. Lay all data out alike, with or without labels. {FORWARD_HINT}"
             )
         return [_value(part, places) for part in self.args], _entries(self.kwargs, places)
+
+    def require_unlabelled(self, batch: Any, targets: str) -> None:
+        """Refuse to pass what may be classes, from a batch that has no other labels at `targets`.
+
+        Only a step without a loss leaves that open.
+        """
+        places, last = places_in(batch), str(len(as_items(batch)) - 1)
+        found = places.get(last) if last in self.paths and targets not in places else None
+        if isinstance(found, Tensor) and found.ndim == 1 and not found.is_floating_point():
+            raise ValueError(
+                f"The step gives the model item {last} of the batch, which may be the labels. If "
+                f"it is, leave it out: {FORWARD_HINT} If not, pass `get_labels=lambda batch: None`."
+            )
 
     def run(self, network: nn.Module, batch: Any) -> Any:
         if (arguments := self.arguments(batch)) is None:

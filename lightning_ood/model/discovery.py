@@ -79,7 +79,6 @@ def discover(
         if layout.task != Generic.name:
             raise
         task, prediction, predicted = TASKS[Generic.name], None, None
-    layout.pool = layout.pool if hints.pool else task.pool
     labels = _label_paths(task, batch, get_labels)
     _require_blind(trace, predicted, labels)
     # Under `forward=` too, since the guard has to call the same copy.

@@ -34,7 +34,8 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
         is_table = rows.features.shape[1] <= TABLE_COLUMNS and not rows.views
         shift.append(_nearest_row("shift_features", None, _LEADING if is_table else _GROSS_ONLY))
     if PERPLEXITY in rows.views:
-        usable.append(Perplexity())
+        # Fluent text on another subject is no more perplexing, so only the tail tells anything.
+        usable.append(Perplexity(tail_only=True))
     for view in (each for each in rows.views if each != PERPLEXITY):
         name = f"shift_{view}"
         shift.append(

@@ -40,8 +40,6 @@ class Task:
     """Some of those positions may be padding."""
     predicts: ClassVar[bool] = True
     """Its rows hold the model's output, and not only features."""
-    pool: ClassVar[str] = "mean"
-    """How its features are pooled by default."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

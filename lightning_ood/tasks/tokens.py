@@ -1,11 +1,15 @@
 """Models that predict at each token: its class, or the token after it."""
 
+from collections.abc import Collection
+
 from torch import Tensor
 
+from lightning_ood.detectors import KNN, Detector
 from lightning_ood.functional.entropy import two_sided
 from lightning_ood.model.layout import Layout, Reading, View
 from lightning_ood.model.trace import Prediction, Trace
 from lightning_ood.rows import PERPLEXITY, Rows
+from lightning_ood.statistics.sampling import SMALL_BANK
 from lightning_ood.tasks.generic import Generic
 from lightning_ood.tasks.segmentation import Segmentation
 from lightning_ood.tasks.targets import Clues, Targets
@@ -61,7 +65,6 @@ class LanguageModel(Generic):
     """A causal one. Of its logits only each prompt's perplexity is kept."""
 
     name = "language_model"
-    pool = "last"
 
     def matches(self, clues: Clues) -> bool:
         return clues.over_vocabulary and clues.trace.is_causal(clues.path)
@@ -77,3 +80,8 @@ class LanguageModel(Generic):
         # The model may rescale what its last layer gives, so the outermost module counts.
         maker = makers[-1] if layout.source is None else layout.source
         layout.views[PERPLEXITY] = View(maker, "flat", 2)
+
+    def default_detectors(self, available: Collection[str]) -> list[Detector]:
+        """Whitened, as a few huge activations would otherwise decide every distance."""
+        nearest = KNN(normalize=False, whiten=True, bank_size=SMALL_BANK)
+        return [nearest] if "features" in available else []

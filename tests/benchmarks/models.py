@@ -39,8 +39,8 @@ def trainer(ood, **options):
     return L.Trainer(callbacks=[ood], default_root_dir=tempfile.mkdtemp(), **quiet, **options)
 
 
-def tested(model, reference, test, ood_data, **options):
-    ood = OODCallback(reference_data=reference, ood_data=ood_data, **options)
+def tested(model, reference, test, ood_data):
+    ood = OODCallback(reference_data=reference, ood_data=ood_data)
     return trainer(ood).test(Pretrained(model), test, verbose=False)[0]
 
 
@@ -61,16 +61,16 @@ def clinc(part, count):
     )
 
 
-def language_model(**options):
+def language_model():
     """CLINC150's requests (Larson et al.) against its out-of-scope ones."""
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
     reference, test, outside = (
         text_loader(tokenizer, clinc(*each))
-        for each in (("train", 2000), ("test", 300), ("oos_test", 300))
+        for each in (("train", 3000), ("test", 300), ("oos_test", 300))
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    return tested(model, reference, test, {"out_of_scope": outside}, **options)
+    return tested(model, reference, test, {"out_of_scope": outside})
 
 
 def tagger():

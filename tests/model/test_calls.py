@@ -123,6 +123,12 @@ def test_several_inputs(call):
         trainer(OODCallback(ood_data={"far": FAR})).test(model, data[2])
 
 
+def test_a_last_item_that_no_loss_explains_is_asked_about():
+    model = Tabular(lambda m, b: m(*b).mean(), net=mlp(8, 3), kinds=nn.Embedding(5, 8))
+    with pytest.raises(ValueError, match="may be the labels"):
+        trainer(OODCallback(reference_data=loader(*TRAIN))).test(model, loader(*TEST))
+
+
 def test_a_model_that_cannot_run_without_its_labels_is_read_inside():
     class Losing(Stepping):
         def forward(self, x, answers):
