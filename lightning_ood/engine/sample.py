@@ -135,15 +135,20 @@ class Sample:
             reach = lottery.total
             if self.trained is not None:
                 reach = max(self.trained, _LEAST_SEARCHED) // item_rows
-            rare = self._rare(lottery, first[-1], counts, reach - len(first))
+            quota = self.quota()
+            if counts.total() < len(first) * item_rows / 2:  # Most rows are to be left out.
+                quota = max(quota, room * item_rows // max(1, self.classes))
+            rare = self._rare(lottery, first[-1], counts, quota, reach - len(first))
             usual = lottery.draw(room, first[-1])
             rest = torch.cat([rare, usual[~torch.isin(usual, rare)]])[:room]
             self._sweep(lottery.share(rest, _SECOND_PASS))
         return min(1.0, count / min(lottery.total, (self.trained or math.inf) / item_rows))
 
-    def _rare(self, lottery: Lottery, last: Tensor, counts: Counter[int], reach: int) -> Tensor:
+    def _rare(
+        self, lottery: Lottery, last: Tensor, counts: Counter[int], quota: int, reach: int
+    ) -> Tensor:
         """The next rows of the classes that have too few. It loads rows, but runs none."""
-        quota, rare, length = self.quota(), list[int](), 1024
+        rare, length = list[int](), 1024
 
         def may_lack() -> bool:
             """Only a classifier says which classes there are."""
@@ -199,9 +204,8 @@ class Sample:
             replace(source, limit=left), shared, most, chooser if room < left else None
         )
         self._sweep(Share(batches))
-        kept, loaded = distributed.reduced(
-            torch.tensor([chooser.kept, chooser.loaded]), add
-        ).tolist()
+        counts = torch.tensor([chooser.kept, chooser.loaded])
+        kept, loaded = distributed.reduced(counts, add).tolist()
         return kept / loaded if loaded else 1.0
 
 

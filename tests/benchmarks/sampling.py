@@ -190,7 +190,7 @@ def quality(arguments):
         "digits_256": lambda: images(folder, torch.tensor([1, 2, 4, 5, 7, 8]), 256),
         "digits_1024": lambda: images(folder, torch.tensor([0, 3, 4, 6, 7, 9]), 1024),
     }
-    sizes = [1024, 2048, 4096, 8192, 16_384]
+    sizes = [1024, 2048, 4096, 8192]
     columns = ["Rows", "Classes", "Width", "AUROC on all", "Default", "Least", *map(str, sizes)]
     print(f"| Change in AUROC | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for name in arguments.scenarios or scenarios:

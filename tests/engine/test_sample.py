@@ -112,6 +112,13 @@ def test_a_rare_class_keeps_every_row_within_the_cap(task, keys):
     assert rows[-RARE:] == [*range(ROWS - RARE, ROWS)]
 
 
+def test_labelled_rows_are_sought_where_most_are_ignored():
+    x, y = blobs(30_000, 0)
+    data = loader(x, y.where(torch.arange(30_000) % 50 == 0, -100), batch_size=512)
+    guard = GuardedModel.fit(Model().net, data, VAL[0], ["knn"], max_reference_rows=5000)
+    assert len(guard.suite.detectors["knn"].points) == 600
+
+
 def test_a_rare_class_is_not_taken_for_ood():
     x, y = blobs(30_000, 0)
     kept = (y != 2) | (y.eq(2).cumsum(0) <= 100)
