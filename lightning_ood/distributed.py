@@ -3,7 +3,9 @@
 Only `gathered` costs a rank more as ranks are added, so it is for small values.
 """
 
+import io
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from lightning_ood.statistics.base import Statistic, moved
 
@@ -51,14 +54,18 @@ def rank() -> int:
     return dist.get_rank(_group.get()) if world_size() > 1 else 0
 
 
+def _wire() -> str:
+    """Where exchanged tensors lie, as torch chooses for objects. NCCL takes the current GPU."""
+    devices = [each.split(":")[0] for each in dist.get_backend_config(_group.get()).split(",")]
+    return "cpu" if "cpu" in devices else devices[0]
+
+
 def least(number: int) -> int:
     """The smallest of all ranks' numbers."""
     if world_size() == 1:
         return number
-    # The device is chosen as torch does for objects. NCCL takes only the current GPU's tensors.
-    devices = [each.split(":")[0] for each in dist.get_backend_config(_group.get()).split(",")]
     with torch.inference_mode(False):  # gloo's own threads write the result.
-        box = torch.tensor([number], device="cpu" if "cpu" in devices else devices[0])
+        box = torch.tensor([number], device=_wire())
         dist.all_reduce(box, dist.ReduceOp.MIN, _group.get())
     return int(box)
 
@@ -99,43 +106,67 @@ def reduced(value: T, join: Callable[[Any, Any], Any], device: torch.device | st
     if (ranks := world_size()) == 1:
         return value
     on_all(True)  # NCCL needs every rank in a group's first exchange.
-    parent, children = neighbours([*range(ranks)], rank())
-    parts, message = [_receive(child) for child in children], pickle.dumps(None)
+    parent, children = _neighbours([*range(ranks)], rank())
+    parts, message = (_receive(child) for child in children), _packed(None)
     with together():
         try:
             value = moved(value, device)
-            while parts:
-                if (part := moved(pickle.loads(parts.pop(0)), device)) is not None:
-                    value = part if value is None else join(value, part)
-            message = pickle.dumps(moved(value, "cpu"))
-        finally:  # The parent waits for a message even after an error.
+            for part in map(_unpacked, parts):
+                if part is not None:
+                    value = (
+                        moved(part, device) if value is None else join(value, moved(part, device))
+                    )
+                del part  # Before the next one arrives.
+            message = _packed(value)
+        finally:  # Even after an error, the children wait to send and the parent to receive.
+            deque(parts, maxlen=0)
             if parent is not None:
                 _send(message, parent)
-    value = part = None  # type: ignore[assignment]
-    parent, children = neighbours([0, *range(ranks - 1, 0, -1)], rank())
+    del value
+    parent, children = _neighbours([0, *range(ranks - 1, 0, -1)], rank())
     if parent is not None:
+        del message
         message = _receive(parent)
     for child in children:
         _send(message, child)
     with together():
-        return moved(pickle.loads(message), device)
+        return moved(_unpacked(message), device)
 
 
-def neighbours(order: list[int], own: int) -> tuple[int | None, list[int]]:
+def _neighbours(order: list[int], own: int) -> tuple[int | None, list[int]]:
     """A rank's parent and children in the binary tree that holds `order` level by level."""
     place = order.index(own)
     return order[(place - 1) // 2] if place else None, order[2 * place + 1 : 2 * place + 3]
 
 
-def _send(message: bytes, target: int) -> None:
+def _packed(value: Any) -> Tensor:
+    """`send_object_list` would hold further copies, and leave the peer waiting if it failed."""
+    pickle.dump(moved(value, "cpu"), buffer := io.BytesIO())
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+def _unpacked(message: Tensor) -> Any:
+    return pickle.loads(message.cpu().numpy().data)
+
+
+@torch.inference_mode(False)
+def _send(message: Tensor, target: int) -> None:
+    for tensor in (torch.tensor([len(message)]), message):
+        _exchange(dist.isend, tensor.to(_wire()), target)
+
+
+@torch.inference_mode(False)
+def _receive(source: int) -> Tensor:
+    size = _exchange(dist.irecv, torch.empty(1, dtype=torch.long, device=_wire()), source)
+    return _exchange(dist.irecv, torch.empty(int(size), dtype=torch.uint8, device=_wire()), source)
+
+
+def _exchange(way: Callable[..., Any], tensor: Tensor, peer: int) -> Tensor:
     # Unless it is batched, NCCL may build a communicator for each pair of ranks.
-    dist.send_object_list([message], group=_group.get(), group_dst=target, use_batch=True)
-
-
-def _receive(source: int) -> bytes:
-    box = [b""]
-    dist.recv_object_list(box, group=_group.get(), group_src=source, use_batch=True)
-    return box[0]
+    operation = dist.P2POp(way, tensor, group=_group.get(), group_peer=peer)
+    for request in dist.batch_isend_irecv([operation]):
+        request.wait()
+    return tensor
 
 
 def merged(statistic: S | None, device: torch.device) -> S | None:

@@ -50,6 +50,7 @@ class SeenRows(Statistic):
 
     def merge(self, other: Self) -> None:
         self._add(other.tables())
+        self.tables()  # It may be sent on to another rank.
 
     def tables(self) -> Seen:
         for parts in self.parts.values():

@@ -26,7 +26,6 @@ from lightning_ood.engine.sample import sample_size
 from tests.benchmarks.quality.features import load_scenario
 
 IMAGENET = 1_281_167, 50_000, 1000
-RESNET_WIDTH = 2048
 
 
 class Clusters(Dataset):
@@ -92,15 +91,12 @@ def closing(model, train, val, cap=None, **options):
 
 
 def work(_):
+    """The classes set the sample's size, as they would up to 3,125 features."""
     rows, held_out, classes = IMAGENET
     cases = {
         'Ten steps, `max_reference_rows="all"`': ("all", 10),
         "Ten steps": (None, 10),
         "A whole epoch": (None, -1),
-        f"The sample for {RESNET_WIDTH:,} features": (
-            sample_size(RESNET_WIDTH, classes, None, []),
-            10,
-        ),
     }
     print("| Job | Rows run | Share | Training rows loaded |\n|---|---|---|---|")
     whole = None
