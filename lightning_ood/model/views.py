@@ -56,10 +56,7 @@ def locate_views(
 
 
 def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
-    """The last layer that gets features of each row.
-
-    Of the last few with one shape of result it is the widest, as the others may be its adapters.
-    """
+    """The last layer that gets features of each row, unless that is only an adapter's second."""
     found, length = [], _padded_length(layout, trace, rows)
     for step in reversed(trace.steps):
         if step.given is None or step.call or not step.from_input:
@@ -69,8 +66,11 @@ def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
                 view.channels = 1 if hasattr(trace.modules[step.name], "kernel_size") else -1
             if width := _width(step.given, view, rows, length):
                 found.append((width, step, view))
-    alike = [each for each in found[:3] if each[1].shape == found[0][1].shape]
-    return replace(max(alike, key=lambda x: x[0])[2], max_width=_MAX_FEATURES) if found else None
+    if len(found) >= 3:  # An adapter goes down and up again, beside its layer.
+        (rank, up, _), (width, down, _), (base_width, base, _) = found[:3]
+        if up.shape == base.shape and width == base_width and down.shape[-1] == rank < width:
+            found = found[2:]
+    return replace(found[0][2], max_width=_MAX_FEATURES) if found else None
 
 
 def _width(step: Step, view: View, rows: int, padded_length: int | None) -> int:

@@ -74,12 +74,17 @@ def language_model():
 
 
 def tagger():
-    """The same requests against out-of-scope ones, and against their own words shuffled."""
+    """The same requests against out-of-scope ones, and with their words or letters shuffled."""
     name, generator = "dslim/bert-base-NER", np.random.default_rng(0)
     tokenizer, test = transformers.AutoTokenizer.from_pretrained(name), clinc("test", 200)
+
+    def misspelt(word):
+        return "".join(generator.permutation(list(word))) if generator.random() < 0.3 else word
+
     others = {
         "out_of_scope": clinc("oos_test", 200),
         "shuffled": [" ".join(generator.permutation(text.split())) for text in test],
+        "misspelt": [" ".join(map(misspelt, text.split())) for text in test],
     }
     return tested(
         transformers.AutoModelForTokenClassification.from_pretrained(name),

@@ -48,6 +48,13 @@ def test_a_module_without_forward(make, sanity_steps):
     assert_close(later.scores["id"]["combined"], ood.scores["id"]["combined"])
 
 
+def test_the_inner_network_can_be_guarded_alone():
+    model = Stepping(lambda m, b: m.model(b[0]).mean(), model=mlp(8, 3))
+    data = {"reference_data": loader(TRAIN[0]), "calibration_data": loader(VAL[0])}
+    trainer(ood := OODCallback(task="generic", **data)).test(model, loader(TEST[0]))
+    assert_close(GuardedModel(model.model, ood.suite)(TEST[0]).p_value, ood.p_values["id"])
+
+
 def test_training_alone_shows_the_call_and_is_not_changed():
     def train(*callbacks):
         torch.manual_seed(0)
@@ -159,13 +166,13 @@ def test_raw_strings():
             return self.fc(torch.cat([self.bag(torch.tensor([[*x.encode()]])) for x in texts]))
 
     def texts(start):
-        return [(f"{('red', 'blue')[n % 2]} {n * n}", n % 2) for n in range(start, start + 96)]
+        return [(f"{('red', 'blue')[n % 2]} {n**5}", n % 2) for n in range(start, start + 96)]
 
     model = Stepping(lambda m, b: cross_entropy(m.model(list(b[0])), b[1]), model=Letters())
-    data = (DataLoader(texts(start), 32) for start in (100, 200, 150))
+    data = (DataLoader(texts(start), 32) for start in (100, 200, 300))
     ood, logged = train_and_test(model, *data, [f"WHAT {n}?" for n in range(40)])
     assert logged["far/combined/auroc"] > 0.95
-    assert_served(model, ood, [text for text, _ in texts(150)])
+    assert_served(model, ood, [text for text, _ in texts(300)])
 
 
 @pytest.mark.parametrize("whole", [False, True])
