@@ -106,11 +106,11 @@ class Sample:
 
     def labels(self, batch: Any) -> list[int | None]:
         """Of each row, found without the model. Empty if the batch has none."""
-        task, batch = self.reader.task, transferred(self.engine, self.source, batch)
-        found = task.find_targets(batch, self.engine.options.get_labels) if task.labelled else None
-        if found is None:
+        reader, batch = self.reader, transferred(self.engine, self.source, batch)
+        get_labels = self.engine.options.get_labels
+        if not reader.task.labelled or (found := reader.find_targets(batch, get_labels)) is None:
             return []
-        rows = Rows(task, logits=torch.empty(len(as_targets(found)), 0))
+        rows = Rows(reader.task, logits=torch.empty(len(as_targets(found)), 0))
         targets = self.consumer.block_of(rows, batch).targets
         assert targets is not None
         pairs = zip(targets.values.tolist(), targets.judged.tolist(), strict=True)
