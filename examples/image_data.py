@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, from `.npz` files in a folder or through torchvision, and a network."""
+"""Small grey images, from `.npz` files in a folder or through torchvision, and a network."""
 
 import numpy as np
 import torch
@@ -24,11 +24,22 @@ def mnist(folder, split):
     return _dataset(arrays[f"{split}_images"], arrays[f"{split}_labels"])
 
 
-def fashion_mnist(folder):
+def fashion_mnist(folder, split="test"):
     if folder is None:
-        return _download("FashionMNIST", train=False)
-    arrays = np.load(folder / "fashion_mnist_sample.npz")
+        return _download("FashionMNIST", split == "train")
+    arrays = np.load(folder / f"fashion_mnist_{'train' if split == 'train' else 'sample'}.npz")
     return _dataset(arrays["images"], arrays["labels"])
+
+
+def grey_cifar100(folder):
+    """Training images without labels, cropped to the size of the others."""
+    if folder is None:
+        from torchvision.datasets import CIFAR100
+
+        images = CIFAR100("data", download=True).data
+    else:
+        images = np.load(folder / "cifar100_sample.npz")["train_images"]
+    return torch.as_tensor(images)[:, None, 2:30, 2:30].float().mean(-1) / 255
 
 
 def small_network():

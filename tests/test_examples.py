@@ -59,3 +59,11 @@ def test_without_a_trainer(data, devices):
     output = run("without_trainer", "--data", data, "--devices", devices)
     assert numbers(output, "combined")[0] > 0.95
     assert 0.04 <= numbers(output, "flagged at alpha 0.05")[0] <= 0.06
+
+
+def test_training_recipes(data):
+    output = run("training_recipes", "--data", data, "--seeds", 1, "--epochs", 3, "--rows", 600)
+    for recipe in ("plain", "logit_norm", "outlier_exposure", "energy_margin", "spectral_cap"):
+        accuracy, _, far, _ = numbers(output, rf"combined \| {recipe}")
+        assert accuracy > 30
+        assert far > 70
