@@ -62,8 +62,8 @@ def test_without_a_trainer(data, devices):
 
 
 def test_training_recipes(data):
-    output = run("training_recipes", "--data", data, "--seeds", 1, "--epochs", 3, "--rows", 600)
+    output = run("training_recipes", "--data", data, "--seeds", 1, "--epochs", 8, "--rows", 400)
     for recipe in ("plain", "logit_norm", "outlier_exposure", "energy_margin", "spectral_cap"):
         accuracy, _, far, _ = numbers(output, rf"combined \| {recipe}")
-        assert accuracy > 30
+        assert accuracy > 50
         assert far > 70

@@ -234,4 +234,4 @@ def test_a_capped_model_is_guarded_and_exported_as_its_plain_twin_is():
     assert fingerprint(capped) == before
     exported = torch.export.export(guard, (TEST[0],)).module()
     for served in (guard, exported):
-        torch.testing.assert_close(served(TEST[0]).p_value, twin(TEST[0]).p_value)
+        torch.testing.assert_close(served(TEST[0])[1], twin(TEST[0]).p_value)
