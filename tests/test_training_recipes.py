@@ -230,7 +230,7 @@ def test_a_capped_model_is_guarded_and_exported_as_its_plain_twin_is():
         plain[index].weight.data = capped.module[index].eval().weight.detach()
     before = fingerprint(capped.train())
     data = loader(*TRAIN), loader(*VAL)
-    guard, twin = (GuardedModel.fit(net, *data, views=["input"]) for net in (capped, plain))
+    guard, twin = (GuardedModel.fit(net, *data) for net in (capped, plain))
     assert fingerprint(capped) == before
     exported = torch.export.export(guard, (TEST[0],)).module()
     for served in (guard, exported):

@@ -13,20 +13,17 @@ from torch import Tensor
 from lightning_ood import distributed
 from lightning_ood.callback.evaluation import Evaluation, Stage
 from lightning_ood.callback.keys import translate_keys
-from lightning_ood.callback.runtime import callbacks_of, is_a
+from lightning_ood.callback.runtime import callbacks_of
 from lightning_ood.callback.training import Training
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.engine import files
 from lightning_ood.engine.options import Data, Options
+from lightning_ood.engine.outcome import Outcome
 from lightning_ood.engine.state import State
-from lightning_ood.engine.tables import columns
 from lightning_ood.model.layout import Pool
 from lightning_ood.suite import Combiner, DetectorSuite
-
-_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
-
 
 if TYPE_CHECKING:  # The two packages are copies, whose types a checker would tell apart.
     _Callback = lightning.pytorch.Callback
@@ -58,12 +55,16 @@ class OODCallback(_Callback):
         get_labels: `batch -> targets`. By default the second item, or a usual key.
         reference_data: What to fit on; by default the training data.
         calibration_data: Held-out ID data; by default the first validation loader.
-        ood_data: Known OOD data by name, labelled or not. The model's steps never see it.
+        ood_data: Known OOD data by name, labelled or not. The model's steps never see it. A dict
+            in place of data is a group, whose means are reported too.
+        tuning_data: Ten or more known outliers, from which `combined` learns. No figure uses them.
         ood_label: The label of OOD rows inside the Trainer's loaders. They are reported as the
             dataset `unknown`, and never fitted or calibrated on.
         ignore_index: The label of rows or pixels that have no target.
         every_n_epochs: Also refit and log during training, for other callbacks to monitor.
         alpha: The share of ID rows that may be flagged: 0.05, or what a saved suite says.
+        per_class: Let `alpha` hold within each predicted class, and not only over all rows.
+        confidence: Let `alpha` hold with this probability, and not only on average.
         combiner: The rule that joins the detectors' scores, or its name.
         feature_importance: CREDS weights: an array, `"head"` or `"uniform"`. By default a
             table's columns count equally, and other models' features by their head.
@@ -89,11 +90,14 @@ class OODCallback(_Callback):
         get_labels: Callable[[Any], Any] | None = None,
         reference_data: Data | None = None,
         calibration_data: Data | None = None,
-        ood_data: dict[str, Data] | None = None,
+        ood_data: dict[str, Data | dict[str, Data]] | None = None,
+        tuning_data: Data | None = None,
         ood_label: int | None = None,
         ignore_index: int = -100,
         every_n_epochs: int | None = None,
         alpha: float | None = None,
+        per_class: bool | None = None,
+        confidence: float | None = None,
         combiner: Combiner | str | None = None,
         feature_importance: str | list[float] | Any = None,
         mc_dropout: int = 0,
@@ -116,9 +120,12 @@ class OODCallback(_Callback):
             get_labels=get_labels,
             reference_data=reference_data,
             calibration_data=calibration_data,
+            tuning_data=tuning_data,
             ood_label=ood_label,
             ignore_index=ignore_index,
             alpha=alpha,
+            per_class=per_class,
+            confidence=confidence,
             feature_importance=feature_importance,
             max_reference_rows=max_reference_rows,
             max_stream_rows=max_stream_rows,
@@ -141,12 +148,12 @@ class OODCallback(_Callback):
     @property
     def scores(self) -> dict[str, dict[str, Tensor]]:
         """`scores[dataset][detector]` from the last run: one a row, in dataset order."""
-        return self._state.received().scores
+        return self._state.received().outcome.scores
 
     @property
     def p_values(self) -> dict[str, Tensor]:
         """`p_values[dataset]` of the combined score, likewise."""
-        return self._state.received().p_values
+        return self._state.received().outcome.p_values
 
     @property
     def is_scoring(self) -> bool:
@@ -164,21 +171,25 @@ class OODCallback(_Callback):
             assert stage.loop is not None
             return stage.loop.batch_scores()
 
-    def table(self) -> dict[str, Any]:
-        """The last run's rows as columns for `pandas.DataFrame`.
+    @property
+    def flagged_by_class(self) -> dict[str, dict[int, float]]:
+        """`flagged_by_class[dataset][predicted class]`: the share of its rows that was flagged."""
+        return self._outcome().flagged_by_class()
 
-        They are `dataset`, `row`, each detector and, once calibrated, `p_value` and `is_ood`.
-        """
+    def table(self, fdr: float | None = None) -> dict[str, Any]:
+        """The last run's rows as columns for `pandas.DataFrame`, as `Report.table` gives them."""
+        return self._outcome().table(self.suite, fdr)
+
+    def summary(self) -> dict[str, Any]:
+        """The last run's AUROCs with their intervals, likewise."""
+        return self._outcome().summary()
+
+    def _outcome(self) -> Outcome:
         if not self.scores:
             raise NotFittedError("There are no scores. Run `validate`, `test` or `predict` first.")
-        return columns(self.scores, self.p_values, self.suite)
+        return self._state.outcome
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if is_a(trainer.strategy, *_SHARDED):
-            raise ValueError(
-                f"OODCallback does not support {type(trainer.strategy).__name__}. Train without "
-                "it, then run `trainer.test` under DDP with `reference_data=`."
-            )
         self._take_place(trainer)
         self._stage = (Training if stage == "fit" else Evaluation)(trainer, self._state.received())
         translate_keys(trainer, self._state.name, self._stage.until_teardown)

@@ -22,6 +22,7 @@ from lightning_ood.engine.data import (
 )
 from lightning_ood.engine.loaders import batch_size_of
 from lightning_ood.engine.options import Data
+from lightning_ood.engine.outliers import require_tunable
 from lightning_ood.engine.state import State
 
 
@@ -87,6 +88,14 @@ class TrainerData:
         limit = self.trainer.limit_val_batches
         loaders = named_loaders(self._or_hook(self.val, "val_dataloader")) if limit else {}
         return Source("the validation data", loaders[ID], limit=limit) if loaders else None
+
+    def tuning(self) -> Source | None:
+        given = self.state.options.tuning_data
+        if given is None or self.trainer.sanity_checking or fast_dev_run(self.trainer):
+            return None
+        source = self._given("tuning_data", given, Labels.FOREIGN)
+        require_tunable(source, self.calibration() if self.stage == "fit" else source)
+        return source
 
     def ood(self) -> list[Source]:
         if self.stage == "predict" or self.trainer.sanity_checking:

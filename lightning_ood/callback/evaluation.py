@@ -123,7 +123,7 @@ class Stage(ABC):
                 files.tidy(folders, self.state.name, self.state.cache.suite)
 
     def _publish(self, report: Report) -> None:
-        self.state.scores, self.state.p_values = report.scores, report.p_values
+        self.state.outcome = report.outcome
 
     def _log(self, report: Report, everyone: bool) -> None:
         module = self.trainer.lightning_module

@@ -9,11 +9,18 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 
 from lightning_ood.engine.runtime import Runtime
 
+_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
+
 
 class TrainerRuntime(Runtime):
     """Runs the model as the Trainer would in validation."""
 
     def __init__(self, trainer: Trainer) -> None:
+        if is_a(trainer.strategy, *_SHARDED):
+            raise ValueError(
+                f"OODCallback does not support {type(trainer.strategy).__name__}. Train without "
+                "it, then run `trainer.test` under DDP with `reference_data=`."
+            )
         self.trainer, self.model = trainer, trainer.lightning_module
         self.plugin = trainer.precision_plugin
         self.wants_pictures = bool(boards(trainer))

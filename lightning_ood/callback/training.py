@@ -83,7 +83,7 @@ class Training(Stage):
         self.engine.agree_on_the_step()
         with self.engine.runtime.undisturbed(), distributed.together():
             data = self.data
-            reference, others = data.reference(), data.ood()
+            reference, others = data.reference(), [*data.ood(), *filter(None, [data.tuning()])]
             if self.state.every_n_epochs and not data.evaluated():
                 raise ValueError(
                     "`every_n_epochs` needs a validation loader and `validation_step`."

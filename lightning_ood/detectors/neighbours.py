@@ -16,8 +16,7 @@ from lightning_ood.functional.neighbours import Index
 from lightning_ood.functional.numerics import inner, length, logsumexp, squared_length, typical
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, Statistic
-from lightning_ood.statistics.ids import ids_of
-from lightning_ood.statistics.sampling import BANK_SIZE
+from lightning_ood.statistics.sampling import BANK_SIZE, ids_of
 
 
 @dataclass(eq=False)

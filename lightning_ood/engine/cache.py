@@ -25,6 +25,7 @@ from lightning_ood.model.layout import Layout
 from lightning_ood.model.weights import Fingerprint, differences
 from lightning_ood.suite import schema, storage
 from lightning_ood.suite.suite import DetectorSuite, as_tree, fit_of, from_tree
+from lightning_ood.suite.tuning import untuned
 
 
 class FitCache:
@@ -56,7 +57,7 @@ class FitCache:
     def restore(self, state: dict[str, Any]) -> None:
         own = self._options.own_classes
         if self._given:
-            own += [*self._given.detectors.values(), fit_of(self._given).combiner]
+            own += [*self._given.detectors.values(), untuned(fit_of(self._given)).combiner]
         if state["token"] != self._token:
             self.forget()
         self._token = state["token"]
@@ -95,7 +96,7 @@ class FitCache:
     def make(self, engine: Engine, data: Datasets, trained: bool) -> Fitted:
         """Fit and calibrate anew. `trained` says that this run has trained these weights."""
         with distributed.together():
-            reference, held_out = data.reference(), data.calibration()
+            reference, held_out, outliers = data.reference(), data.calibration(), data.tuning()
         if reference is None:
             raise NotFittedError(
                 "OODCallback has no fit for these weights, and no data to make one from. Pass "
@@ -106,7 +107,7 @@ class FitCache:
         fitted = fit(engine, reference, engine.probe_source(reference, self.task))
         digests = [] if trained else data_digests(engine, data, self._token)
         fitted.suite.provenance = provenance(engine, fitted.reader, self._token, trained, digests)
-        fitted = calibrate(engine, fitted, held_out, reference)
+        fitted = calibrate(engine, fitted, held_out, reference, outliers)
         self.suite = fitted.suite
         return fitted
 
@@ -148,7 +149,6 @@ class FitCache:
     def _adopt(self, engine: Engine, data: Datasets, suite: DetectorSuite) -> Fitted:
         """Apply the options to a suite that was fitted earlier."""
         options = self._options
-        suite.alpha = options.alpha or suite.alpha
         foreign = not suite.provenance or suite.provenance["token"] != self._token
         if layout := saved_layout(suite):
             reader = engine.reader(layout)
@@ -157,11 +157,12 @@ class FitCache:
             suite.provenance = provenance(engine, reader, self._token)
         if suite.profile and options.feature_importance is not None:
             suite.profile = make_profile(options, reader, suite.profile.reference)
-        held_out = None
-        if not suite.calibration or (foreign and options.calibration_data is not None):
+        held_out = outliers = None
+        is_new = foreign and not (options.calibration_data is None and options.tuning_data is None)
+        if is_new or not suite.calibration or options.per_class not in (None, suite.per_class):
             with distributed.together():
-                held_out = data.calibration()
-        return calibrate(engine, Fitted(suite, reader), held_out)
+                held_out, outliers = data.calibration(), data.tuning()
+        return calibrate(engine, Fitted(suite, reader), held_out, outliers=outliers)
 
 
 def _are(given: Iterable[Component], saved: list[schema.SavedComponent]) -> bool:

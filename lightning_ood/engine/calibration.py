@@ -3,34 +3,77 @@
 import warnings
 from dataclasses import replace
 
+import torch
+
 from lightning_ood import distributed
-from lightning_ood.checks import NotHeldOutError
+from lightning_ood.checks import NotFittedError, NotHeldOutError
+from lightning_ood.credibility.naming import columns_of
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.loaders import shared_indices
+from lightning_ood.engine.options import Options
+from lightning_ood.engine.outliers import tuned_on
 from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.results import DatasetResults, RowResults
+from lightning_ood.engine.results import PREDICTION, DatasetResults, RowResults
 from lightning_ood.engine.scoring import Fitted, score_source
-from lightning_ood.suite.suite import fit_of, with_fit
+from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.suite import DetectorSuite, fit_of, with_columns, with_fit
+from lightning_ood.suite.tuning import Tuned
 
 
 def calibrate(
-    engine: Engine, fitted: Fitted, source: Source | None, reference: Source | None = None
+    engine: Engine,
+    fitted: Fitted,
+    source: Source | None,
+    reference: Source | None = None,
+    outliers: Source | None = None,
 ) -> Fitted:
-    """On the source's rows that are surely ID and held out. With none, the suite stays as it is."""
+    """Apply the options for flagging, and calibrate on the source's held-out ID rows, if any.
+
+    With `outliers`, some of those rows first go to tuning the combined score.
+    """
+    suite = _with_options(fitted.suite, engine.options)
     if source is None:
-        return fitted
+        _require_no_need(fitted.suite, suite, outliers)
+        return fitted._replace(suite=suite)
     with distributed.together():  # Augmentation hides these from the hashes.
         trained_on = shared_indices(source.loader, reference and reference.loader)
-    source = replace(source, calibrates=True, without=trained_on)
-    scored, fit = score_source(engine, fitted, source), fit_of(fitted.suite)
+    source, fit = replace(source, calibrates=True, without=trained_on), fit_of(suite)
+    spent = torch.empty(0, dtype=torch.long)
+    if suite.per_class:
+        fit.require_classes()
+    if outliers is not None:
+        fit, spent = tuned_on(engine, fitted.reader, fit, source, outliers)
+    scored = score_source(engine, Fitted(with_fit(suite, fit), fitted.reader), source)
     with distributed.together():
         try:
             table = usable(scored.known, bool(fit.tuned))
-            fit = fit.calibrated(table.scores, table.outputs)
+            fit = calibrated(fit, table[~torch.isin(table.ids, spent)], suite.per_class)
         except NotHeldOutError as error:  # The scores are still good.
             warnings.warn(f"{error} Until then, nothing can be flagged.", stacklevel=2)
     whole = None if any(distributed.gathered(bool(trained_on))) else scored
-    return Fitted(with_fit(fitted.suite, fit), fitted.reader, (source, whole))
+    return Fitted(with_fit(suite, fit), fitted.reader, (source, whole))
+
+
+def calibrated(fit: Fit, table: RowResults, per_class: bool, relearn: bool = False) -> Fit:
+    predicted = table.details[PREDICTION] if per_class else None
+    return fit.calibrated(table.scores, table.outputs, predicted, relearn)
+
+
+def _with_options(suite: DetectorSuite, options: Options) -> DetectorSuite:
+    suite = with_columns(suite, columns_of(options.reference_data))
+    for name in ("alpha", "per_class", "confidence"):
+        if (value := getattr(options, name)) is not None:
+            setattr(suite, name, value)
+    return suite
+
+
+def _require_no_need(before: DetectorSuite, after: DetectorSuite, outliers: Source | None) -> None:
+    is_untuned = outliers is not None and not isinstance(fit_of(before).combiner, Tuned)
+    if is_untuned or (before.calibration and before.per_class != after.per_class):
+        raise NotFittedError(
+            f"`{'tuning_data' if is_untuned else 'per_class'}` needs held-out ID data, and this "
+            "job has none. Pass `calibration_data=`."
+        )
 
 
 def usable(results: DatasetResults, needs_labels: bool) -> RowResults:

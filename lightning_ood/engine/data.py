@@ -58,6 +58,8 @@ class Datasets(Protocol):
 
     def calibration(self) -> Source | None: ...
 
+    def tuning(self) -> Source | None: ...
+
     def evaluated(self) -> list[Source]: ...
 
 
@@ -76,7 +78,7 @@ def as_loader(
     if isinstance(data, np.ndarray) and data.dtype.kind in "OU" and is_text(data.tolist()):
         data = data.tolist()
     if isinstance(data, np.ndarray) or columns_of(data) is not None:
-        data = _as_inputs(name, data, model, columns)
+        data = as_inputs(name, data, model, columns)
     if not isinstance(data, Dataset | Tensor) and not _is_map(data) and not is_text(data):
         return own_loader(data)
     dataset: Any = data
@@ -87,7 +89,8 @@ def as_loader(
     )
 
 
-def _as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | None) -> Tensor:
+def as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | None) -> Tensor:
+    """An array or a DataFrame as the model takes it."""
     inputs, found = as_tensor(table, name), columns_of(table)
     if columns is not None and found is not None:
         if sorted(found) != sorted(columns):
@@ -129,13 +132,29 @@ def named_loaders(loaders: Any) -> dict[str, Any]:
     return {name if place else ID: loader for place, (name, loader) in enumerate(names.items())}
 
 
-def require_distinct(loaders: Collection[str], ood_data: Any, ood_label: float | None) -> None:
-    if not isinstance(ood_data, Mapping):
+def ungrouped(ood_data: Any) -> dict[str, Any]:
+    """Each set under its own name, which for a member of a group is `group/member`."""
+    if not isinstance(ood_data := {} if ood_data is None else ood_data, Mapping):
         raise ValueError(
             f"`ood_data` must map names to data, found {type(ood_data).__name__}. "
             "Pass `{'name': loader}`."
         )
-    names = [*loaders, *([] if ood_label is None else [UNKNOWN]), *map(str, ood_data)]
+    sets = []
+    for name, data in ood_data.items():
+        members = data.items() if isinstance(data, Mapping) else [(None, data)]
+        sets += [(str(name) if key is None else f"{name}/{key}", each) for key, each in members]
+    if nested := [name for name, data in sets if isinstance(data, Mapping)]:
+        raise ValueError(
+            f"`ood_data` takes one level of groups, but {nested[0]!r} is a further one."
+        )
+    require_distinct([ID], [name for name, _ in sets], None)
+    return dict(sets)
+
+
+def require_distinct(
+    loaders: Collection[str], ood_data: Collection[str], ood_label: float | None
+) -> None:
+    names = [*loaders, *([] if ood_label is None else [UNKNOWN]), *ood_data]
     if len(set(names)) < len(names):
         raise ValueError(
             f"Each dataset needs its own name, found {names}. {ID!r} is the first evaluated "

@@ -42,7 +42,7 @@ def _through_forward(engine: Engine, step: StepWatch, lesson: Lesson) -> Lesson:
 def _is_as_usual(engine: Engine, step: StepWatch, last_word: bool) -> bool:
     """Whether `module(x)` feeds its last layer as the step did, with an input of its own making."""
     if (usual := _usual_pass(engine, step)) is None or not usual.inputs:
-        return False
+        return not last_word
     if step.is_training:  # Dropout and batch statistics leave only the first layer to compare.
         name, place = next(iter(usual.inputs)), 0
     else:

@@ -27,6 +27,7 @@ class Options:
     get_labels: Callable[[Any], Any] | None = None
     reference_data: Data | None = None
     calibration_data: Data | None = None
+    tuning_data: Data | None = None
     ood_label: float | None = None
     ignore_index: int = -100
     alpha: float | None = None

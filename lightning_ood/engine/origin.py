@@ -47,7 +47,8 @@ def data_digests(engine: Engine, data: Datasets, token: str) -> list[str]:
         has_functions = any(
             map(callable, (options.forward, options.get_labels, options.hints.pool))
         )
-        how = has_functions and token, left_out(options), options.max_stream_rows
+        limits = options.max_stream_rows, options.max_reference_rows
+        how = has_functions and token, left_out(options), limits
         described = [repr((how, _describe(engine, source))) for source in sources]
     return distributed.from_rank([hashlib.sha256(each.encode()).hexdigest() for each in described])
 

@@ -118,7 +118,7 @@ class Engine(NamedTuple):
             batch = self.first_batch(source)
             with naming(source):
                 layout = None if batch is None else self.probe(batch, task).layout
-        layout = next(filter(None, distributed.gathered(layout)), None)
+        layout = distributed.reduced(layout, lambda first, _: first)
         if layout is None:
             raise ValueError(f"{source.name!r} has no rows. Pass data that has some.")
         self.tell_of(layout)
@@ -149,7 +149,7 @@ class Engine(NamedTuple):
     def weights(self) -> Fingerprint:
         """Those of all ranks."""
         weights = fingerprint(self.runtime.model)
-        if any(theirs != weights for theirs in distributed.gathered(weights)):
+        if not distributed.on_all(distributed.from_rank(weights) == weights):
             raise ValueError("The ranks hold different weights, so no one fit can serve them all.")
         return weights
 

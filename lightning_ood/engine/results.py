@@ -15,6 +15,8 @@ from lightning_ood.tasks.targets import Targets
 
 _PICTURES = 16
 
+LABEL, PREDICTION, TUNED = "label", "prediction", "tuned_on"
+
 
 @dataclass(frozen=True, eq=False)
 class RowResults(Table):
@@ -24,6 +26,7 @@ class RowResults(Table):
         finite: The model gave only finite values.
         loss: NaN where the row has no target.
         measures: What else the task reports.
+        details: Further columns of the table, such as the prediction and the nearest reference row.
         outputs: What calibration needs: the inputs' hashes and, for a temperature, the logits and
             labels.
     """
@@ -34,6 +37,7 @@ class RowResults(Table):
     targets: Targets | None = None
     loss: Tensor | None = None
     measures: dict[str, Tensor] = field(default_factory=dict)
+    details: dict[str, Tensor] = field(default_factory=dict)
     outputs: Rows = ABSENT
 
 
@@ -41,6 +45,7 @@ class RowResults(Table):
 class Pictures(Table):
     """Thumbnails of inputs, with their combined scores and any maps of those."""
 
+    ids: Tensor
     scores: Tensor
     images: Tensor
     maps: Tensor | None = None
@@ -86,6 +91,8 @@ class DatasetResults(Statistic):
         """Merge the rows of the loader at `place`, to come after those of earlier loaders."""
         shifted = copy(other)
         shifted.parts = [part.replace(ids=part.ids + (place << 48)) for part in other.parts]
+        if other.pictures:
+            shifted.pictures = other.pictures.replace(ids=other.pictures.ids + (place << 48))
         self.merge(shifted)
 
 

@@ -12,13 +12,24 @@ from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Labels, Source
 from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.results import DatasetResults, Pictures, RowResults, Scored, same_rows
+from lightning_ood.engine.results import (
+    LABEL,
+    PREDICTION,
+    TUNED,
+    DatasetResults,
+    Pictures,
+    RowResults,
+    Scored,
+    same_rows,
+)
 from lightning_ood.engine.sweep import sweep
 from lightning_ood.functional.binned import ScoreHistogram
 from lightning_ood.model.batches import first_tensor
 from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows
 from lightning_ood.suite.detect import Scores, per_row
+from lightning_ood.suite.explanation import compared
+from lightning_ood.suite.fit import TUNED_ON
 from lightning_ood.suite.suite import DetectorSuite, fit_of
 from lightning_ood.tasks.targets import Targets
 
@@ -41,7 +52,7 @@ class ScoringPass(BlockConsumer):
         super().__init__(engine.options, fitted.reader)
         self.fit, self.runtime, self.labels = fit_of(fitted.suite), engine.runtime, source.labels
         self.known, self.unknown = DatasetResults(), DatasetResults()
-        self.hashes = source.calibrates
+        self.hashes = source.calibrates or TUNED_ON in self.fit.seen
 
     def score(self, rows: Rows) -> Scores:
         fit = self.fit
@@ -59,8 +70,9 @@ class ScoringPass(BlockConsumer):
                 self._require_usual(part.targets)
         if may_repeat and distributed.world_size() > 1:
             seen = self.known or self.unknown
-            first, *others = distributed.gathered(seen.table.scores if seen else None)
-            if first and all(other and same_rows(first, other) for other in others):
+            own = seen.to("cpu").table.scores if seen else None
+            first = distributed.from_rank(own)
+            if distributed.on_all(bool(first and own and same_rows(first, own))):
                 return distributed.from_rank(Scored(self.known.to("cpu"), self.unknown.to("cpu")))
         merged = (
             distributed.merged(each, self.runtime.device) for each in (self.known, self.unknown)
@@ -115,6 +127,7 @@ class ScoringPass(BlockConsumer):
                 None if targets is None else targets.by_row(),
                 None if targets is None else self.task.loss(aligned, targets),
                 self.task.measures(rows, targets),
+                self._details(rows, targets),
                 rows.replace(features=None, views={})
                 if self.fit.tuned
                 else Rows(hashes=rows.hashes),
@@ -130,7 +143,18 @@ class ScoringPass(BlockConsumer):
             ):
                 results.by_label.add(labelled.features, labelled.labels)
         if block.pictures is not None:
-            results.add_pictures(Pictures(each_row[COMBINED], block.pictures, maps))
+            results.add_pictures(Pictures(block.rows.ids, each_row[COMBINED], block.pictures, maps))
+
+    def _details(self, rows: Rows, targets: Targets | None) -> dict[str, Tensor]:
+        details = {}
+        if (predicted := self.task.prediction(rows)) is not None:
+            labels = torch.full_like(predicted, torch.nan, dtype=torch.float64)
+            if targets is not None:
+                labels = targets.values.flatten().double().where(~targets.ignored, labels)
+            details = {LABEL: labels, PREDICTION: predicted}
+        if (tuned_on := self.fit.seen.get(TUNED_ON)) is not None:
+            details[TUNED] = torch.isin(rows.hashes, tuned_on.to(rows.device))
+        return details | compared(self.fit, rows, self.reader.layout.is_table)
 
     def _score_pixels(self, rows: Rows, known: Scores | None) -> Scores:
         """Only the detectors on the logits give maps."""

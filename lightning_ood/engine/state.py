@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from lightning_ood.checks import require_count
 from lightning_ood.engine.cache import FitCache
-from lightning_ood.engine.data import ID, require_distinct
+from lightning_ood.engine.data import ID, require_distinct, ungrouped
 from lightning_ood.engine.handoff import Handoff
 from lightning_ood.engine.keys import require_loggable
-from lightning_ood.engine.options import Data, Options
+from lightning_ood.engine.options import Options
+from lightning_ood.engine.outcome import Outcome
 from lightning_ood.suite import DetectorSuite, storage
 
 
@@ -28,7 +27,7 @@ class State:
     def __init__(
         self,
         options: Options,
-        ood_data: Mapping[str, Data] | None,
+        ood_data: Mapping[str, Any] | None,
         every_n_epochs: int | None,
         suite: DetectorSuite | storage.Path | None,
         dirpath: storage.Path | None,
@@ -39,15 +38,14 @@ class State:
         if not re.fullmatch(r"\w+", name):
             raise ValueError(f"`name` goes into file names, so it must be a word, not {name!r}.")
         self.options, self.every_n_epochs, self.name = options, every_n_epochs, name
-        self.ood_data = {} if ood_data is None else ood_data
+        self.ood_data = ungrouped(ood_data)
         require_distinct([ID], self.ood_data, options.ood_label)
         require_loggable([*self.ood_data, *(each.name for each in options.detectors or ())])
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.cache = FitCache(options, suite)
         self.folders: list[str] = []
         self.trained_on: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
-        self.scores: dict[str, dict[str, Tensor]] = {}
-        self.p_values: dict[str, Tensor] = {}
+        self.outcome = Outcome()
         self._handoff = Handoff()
 
     def remember(self, *folders: str) -> None:
@@ -57,14 +55,13 @@ class State:
         """Free the device. Under `ddp_spawn` this is a copy, so `send` its results back."""
         self.cache.suite = self.cache.suite and self.cache.suite.to("cpu")
         if send and self._handoff.is_spawned:
-            results = list(self.scores.items()), list(self.p_values.items())
-            self._handoff.send({"cache": self.cache.state(), "results": results})
+            self._handoff.send({"cache": self.cache.state(), "outcome": self.outcome.state()})
 
     def received(self) -> Self:
         """With whatever a spawned copy has sent."""
         if sent := self._handoff.receive():
             self.cache.restore(sent["cache"])
-            self.scores, self.p_values = map(dict, sent["results"])
+            self.outcome = Outcome.from_state(sent["outcome"])
         return self
 
     def __getstate__(self) -> dict[str, Any]:

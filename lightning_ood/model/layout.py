@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_ood.model.call import Call
 from lightning_ood.model.hooks import ancestors
-from lightning_ood.rows import ABSENT
+from lightning_ood.rows import ABSENT, INPUT
 
 if TYPE_CHECKING:
     from lightning_ood.model.trace import LinearCall
@@ -105,38 +105,11 @@ class Layout:
         last = self.last_layer.module if self.last_layer else self.source
         return ancestors(self.layer or next(iter(self.calls), last or ""))
 
-    def within(self, prefix: str) -> Self:
-        """The same layout for the inner module of this name. The views keep their keys.
-
-        Raises a ValueError if something is read outside that module.
-        """
-
-        def is_inside(name: str) -> bool:
-            return prefix in ancestors(name)
-
-        def inner(name: str) -> str:
-            if not is_inside(name):
-                raise ValueError(f"The suite reads {name or 'the model'!r}, outside {prefix!r}.")
-            return name.removeprefix(prefix).removeprefix(".")
-
-        def moved(view: View) -> View:
-            return replace(view, module=inner(view.module))
-
-        source = self.source if self.output or is_inside(self.source or "") else None
-        call = self.call if is_inside(self.called) else None
-        return replace(
-            self,
-            call=call and replace(call, then=[inner(name) for name in call.then]),
-            last_layer=self.last_layer and moved(self.last_layer),
-            heads=[(inner(name), call) for name, call in self.heads],
-            calls={inner(name): count for name, count in self.calls.items()},
-            layer=None if self.layer is None else inner(self.layer),
-            source=None if source is None else inner(source),
-            entries=[inner(name) for name in self.entries if is_inside(name)],
-            views={key: moved(view) for key, view in self.views.items()},
-            padding=self.padding and moved(self.padding),
-            called=inner(self.called) if is_inside(self.called) else "",
-        )
+    @property
+    def is_table(self) -> bool:
+        """Whether the view of the input has the input's own columns."""
+        view = self.views.get(INPUT)
+        return view is not None and 0 < view.width <= (view.max_width or view.width)
 
     def set_heads(self, calls: Sequence["LinearCall"], counts: Mapping[str, int]) -> None:
         self.heads = [(call.name, call.call) for call in calls]

@@ -290,6 +290,8 @@ def is_layer(module: nn.Module) -> bool:
 
 def _has_weights(module: nn.Module) -> bool:
     """Of its own, as a matrix or a kernel. Those of a normalisation do not count."""
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):  # Its layer counts for it.
+        return False
     own = getattr(module, "parametrizations", None) or list(module.parameters(recurse=False))
     return isinstance(own, nn.ModuleDict) or any(each.ndim > 1 for each in own)
 

@@ -79,7 +79,7 @@ def images_figure(
 ) -> Figure:
     """`[N, channels, height, width]` images in a grid, each with its score map if there are any."""
     each = 1 if maps is None else 2
-    figure, grid = panels(each * len(images), 8, (1.3, 1.5))
+    figure, grid = panels(each * len(images), 8, (1.3, 1.8))
     for place, (image, caption) in enumerate(zip(images.float(), captions, strict=True)):
         image = image.nan_to_num(0, 0, 0)
         image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_ood import distributed
 from lightning_ood.detectors.catalogue import COMBINED
-from lightning_ood.engine.calibration import usable
+from lightning_ood.engine.calibration import calibrated, usable
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.fitting import provenance
 from lightning_ood.engine.passes import Engine, naming
@@ -60,8 +60,7 @@ def adopted(engine: Engine, suite: DetectorSuite, source: Source, adapt: Adapt) 
     table = usable(scored.known, bool(fit.tuned))
     _require_recognised(fit, table.scores)
     relearn = any(_has_moved(fit, name, table.scores) for name in fit.combiner.names)
-    scores = {name: table.scores[name] for name in (*fit.detectors, COMBINED)}
-    suite = with_fit(suite, fit.calibrated(scores, table.outputs, None, relearn))
+    suite = with_fit(suite, calibrated(fit, table, suite.per_class, relearn))
     suite.provenance = suite.provenance and provenance(engine, reader)
     return suite
 

@@ -17,8 +17,16 @@ from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors.catalogue import COMBINED, Detectors
 from lightning_ood.engine import fitting, report
 from lightning_ood.engine.calibration import calibrate
-from lightning_ood.engine.data import ID, Labels, Source, as_loader, first_batched, require_distinct
-from lightning_ood.engine.data import _as_inputs as as_inputs
+from lightning_ood.engine.data import (
+    ID,
+    Labels,
+    Source,
+    as_inputs,
+    as_loader,
+    first_batched,
+    require_distinct,
+    ungrouped,
+)
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.rehearsal import reader_by_hand
@@ -36,7 +44,7 @@ from lightning_ood.statistics.base import moved
 from lightning_ood.suite.detect import Scores, per_row
 from lightning_ood.suite.explanation import compared, explanation
 from lightning_ood.suite.fit import Fit
-from lightning_ood.suite.suite import DetectorSuite, fit_of, input_columns, with_columns
+from lightning_ood.suite.suite import DetectorSuite, fit_of, input_columns
 from lightning_ood.suite.threshold import Threshold
 
 
@@ -133,10 +141,15 @@ class GuardedModel(nn.Module):
             adapt: What `forward=` does to the model's output, if the detectors read that.
             options: As the callback's: `task`, `head`, `layer`, `pool`, `views`, `forward`,
                 `get_labels`, `ood_label`, `ignore_index`, `alpha`, `per_class`, `confidence`,
+                `tuning_data`,
                 `combiner`, `feature_importance`, `mc_dropout`, `max_reference_rows` and
                 `max_stream_rows`.
         """
-        engine = Engine(Runtime(model), Options.of(detectors, **options), Lessons())
+        engine = Engine(
+            Runtime(model),
+            Options.of(detectors, reference_data=reference_data, **options),
+            Lessons(),
+        )
         like, columns = (
             first_batched([calibration_data, reference_data]),
             columns_of(reference_data),
@@ -148,21 +161,27 @@ class GuardedModel(nn.Module):
                 ("calibration_data", calibration_data),
             )
         )
+        outliers = None
+        if (given := engine.options.tuning_data) is not None:
+            loader = as_loader("tuning_data", given, like, model, columns)
+            outliers = Source("tuning_data", loader, Labels.FOREIGN)
         engine.runtime.share_buffers()
         engine.weights()
         with engine.runtime.undisturbed():
             reader = engine.probe_source(reference)
             _require_servable(reader.layout, adapt)
             fitted = fitting.fit(engine, reference, reader)
-            suite, reader, _ = calibrate(engine, fitted, held_out, reference)
-        suite = with_columns(suite, columns)
+            suite, reader, _ = calibrate(engine, fitted, held_out, reference, outliers)
         suite.provenance = fitting.provenance(engine, reader)
         guard = cls(model, suite, pool=engine.options.hints.pool, adapt=adapt)
-        guard._options = engine.options
+        guard._options = replace(engine.options, reference_data=None, tuning_data=None)
         return guard
 
     def evaluate(
-        self, data: Data, ood_data: Mapping[str, Data] | None = None, **options: Any
+        self,
+        data: Data,
+        ood_data: Mapping[str, Data | Mapping[str, Data]] | None = None,
+        **options: Any,
     ) -> report.Report:
         """Score ID test data and any OOD sets, as the callback does in `trainer.test`.
 
@@ -170,17 +189,17 @@ class GuardedModel(nn.Module):
 
         Args:
             data: ID data, reported as `id`.
-            ood_data: Known OOD data by name, labelled or not.
+            ood_data: Known OOD data by name, labelled or not. A dict is a group of sets.
             options: `forward`, `get_labels`, `ood_label`, `ignore_index` or `max_stream_rows`,
                 where they differ from those of `fit`, or the guard was made from a saved suite.
         """
         engine = Engine(self._runtime, replace(self._options, **options), Lessons())
-        ood_data = {} if ood_data is None else ood_data
+        ood_data = ungrouped(ood_data)
         require_distinct([ID], ood_data, engine.options.ood_label)
         like = first_batched([data, *ood_data.values()])
         inside = self._source(ID, data, like)
         outside = [
-            self._source(str(name), each, like, Labels.FOREIGN) for name, each in ood_data.items()
+            self._source(name, each, like, Labels.FOREIGN) for name, each in ood_data.items()
         ]
         self._check_weights()
         suite = self.suite.to(self._runtime.device)
@@ -219,7 +238,7 @@ class GuardedModel(nn.Module):
             args = (self._runtime.transfer(table),)
         _, fit, rows = self._read(args, kwargs)
         scores, p_value, is_ood = self._verdicts(fit, rows)
-        reasons = explanation(fit, scores, compared(fit, rows, is_table(self._reader.layout)))
+        reasons = explanation(fit, scores, compared(fit, rows, self._reader.layout.is_table))
         return {"p_value": p_value.cpu().numpy(), "is_ood": is_ood.cpu().numpy()} | reasons
 
     def _require_ready(self) -> None:
@@ -279,11 +298,6 @@ def _judge(
 ) -> tuple[Any, Tensor, Tensor]:
     output, fit, rows = guard._read(args, kwargs)
     return output, *guard._verdicts(fit, rows)[1:]
-
-
-def is_table(layout: Layout) -> bool:
-    view = layout.views.get("input")
-    return view is not None and view.form == "flat" and view.width <= (view.max_width or view.width)
 
 
 def _require_servable(layout: Layout, adapt: Callable[[Any], Any] | None) -> None:

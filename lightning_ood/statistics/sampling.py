@@ -19,14 +19,29 @@ SMALL_BANK = 4096
 ROWS_A_CLASS = 128
 """How many a sample keeps even of a rare class, if there is room."""
 _LANES = 64
+_OFFSET = -7046029254386353131
+_ROUNDS = (30, -4658895280553007687), (27, -7723592293110705685), (31, 1)
 
 
 def scramble(values: Tensor) -> Tensor:
     """A bijection of int64 in which each bit affects all others: SplitMix64's finaliser."""
-    values = values + -7046029254386353131
-    for shift, factor in ((30, -4658895280553007687), (27, -7723592293110705685), (31, 1)):
-        values = (values ^ ((values >> shift) & (2 ** (64 - shift) - 1))) * factor
+    values = values + _OFFSET
+    for shift, factor in _ROUNDS:
+        values = _mixed(values, shift) * factor
     return values
+
+
+def ids_of(keys: Tensor) -> Tensor | None:
+    """The inverse of `scramble`. None for keys that were made from values, which give no index."""
+    for shift, factor in reversed(_ROUNDS):
+        inverse = (pow(factor, -1, 2**64) + 2**63) % 2**64 - 2**63
+        keys = _mixed(_mixed(keys * inverse, shift), 2 * shift)
+    ids = keys - _OFFSET
+    return ids if ((ids >= 0) & (ids < 2**48)).all() else None
+
+
+def _mixed(values: Tensor, shift: int) -> Tensor:
+    return values ^ ((values >> shift) & (2 ** (64 - shift) - 1))
 
 
 @cache

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 from lightning_ood.checks import NotHeldOutError
@@ -16,7 +16,7 @@ from lightning_ood.statistics.sampling import row_hashes
 Seen = dict[str, Tensor]
 """For each way to hash a row, `[2, distinct]`: the smallest hashes, rising, and their counts."""
 
-KEPT = 2**17
+KEPT = 2**15
 _FEWEST_ROWS = 19  # That can flag at 5%.
 _MANY_DISTINCT = 500
 _SHARE = "share"
@@ -109,4 +109,6 @@ def _beyond_chance(matched_counts: Tensor, counts: Tensor, rows: int) -> bool:
     rarest = int(counts.min()) if len(counts) >= _MANY_DISTINCT else 1
     found, next_rarest = int((matched_counts == rarest).sum()), int((counts == rarest + 1).sum())
     odds = (rarest + 1) * rows / int(counts.sum())
-    return found > 0 and binom.sf(found - 1, found + next_rarest, odds / (1 + odds)) < 1e-3
+    return (
+        found > 0 and scipy.stats.binom.sf(found - 1, found + next_rarest, odds / (1 + odds)) < 1e-3
+    )

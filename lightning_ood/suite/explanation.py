@@ -21,7 +21,7 @@ FEATURES, COLUMN = "features", "column"
 def explanation(
     fit: Fit, scores: Mapping[str, Tensor], found: Mapping[str, Tensor]
 ) -> dict[str, np.ndarray]:
-    """Columns for a table, from the rows' scores and what `compared` found for them."""
+    """Columns for a table, from the rows' scores and what else was found, as by `compared`."""
     columns = _causes(fit, scores) if fit.calibration else {}
     columns |= {name: each.cpu().numpy() for name, each in found.items()}
     if COLUMN in columns and (names := fit.names.get(INPUT_ARGUMENT)):

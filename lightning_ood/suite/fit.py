@@ -26,6 +26,8 @@ from lightning_ood.suite.detect import Scores, detect, per_row
 
 INPUT_ARGUMENT = f"views[{INPUT!r}]"
 """The key in `Fit.names` of the model's input."""
+TUNED_ON = "tuned on"
+"""The key in `Fit.seen` of the hashes of the inputs that tuning learned from."""
 
 
 class Traits(NamedTuple):

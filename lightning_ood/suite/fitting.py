@@ -18,6 +18,8 @@ from lightning_ood.suite.defaults import default_detectors
 from lightning_ood.suite.detect import detect, per_row
 from lightning_ood.suite.fit import Fit
 
+_MOST_EXACT_VALUES = 3_000_000
+
 
 class Recipe(NamedTuple):
     """What a suite is to be made of."""
@@ -110,6 +112,8 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
                 scores |= detect([trial], held_out, head, example, checked=True)
     reference.release()
     detectors = [_fitted(detector, reference, head) for detector in detectors]
+    if recipe.detectors is None:
+        _shorten(detectors)
     example = example.with_logits(head).outputs()
     viewed = {each.view: example.views[each.view] for each in detectors if each.view is not None}
     own = [each for each in detectors if each.view is None]
@@ -131,6 +135,17 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
         names=reference.names,
         fallback=(without_views, {}, {}) if viewed and without_views else None,
     )
+
+
+def _shorten(detectors: list[Detector]) -> None:
+    """Round a large default's bulk to half precision, in which its file then holds it."""
+    places = [(detector, name) for detector in detectors for name in detector.bulk]
+    if sum(getattr(*place).numel() for place in places) > _MOST_EXACT_VALUES:
+        for detector, name in places:
+            if (values := getattr(detector, name)).dtype == torch.float32:
+                rounded = values.half().float()
+                if (rounded - values).norm() < 1e-3 * values.norm():  # It is within range.
+                    setattr(detector, name, rounded)
 
 
 def _without_rows(rows: Rows) -> Rows:

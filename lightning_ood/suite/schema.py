@@ -15,9 +15,13 @@ from lightning_ood.detectors.component import Component
 from lightning_ood.rows import Head, Rows
 from lightning_ood.suite.combine import COMBINERS, Combiner
 from lightning_ood.suite.fit import Fit, Traits
+from lightning_ood.suite.tuning import Nearness, Tuned
 from lightning_ood.tasks import Task
 
 C = TypeVar("C", bound=Component)
+
+_DETECTORS = BUILT_IN | {Nearness.default_name(): Nearness}
+_COMBINERS = COMBINERS | {Tuned.default_name(): Tuned}
 
 OwnClasses = Iterable[Component | type[Component] | str]
 """The user's own detectors and combiners, as classes or instances. Names are passed over."""
@@ -77,12 +81,15 @@ class SavedSuite(TypedDict):
 
 
 def _kind(kind: type[Component]) -> str:
-    built_in = kind in BUILT_IN.values() or kind in COMBINERS.values()
+    built_in = kind in _DETECTORS.values() or kind in _COMBINERS.values()
     return kind.default_name() if built_in else f"class {kind.__name__}"
 
 
 def save_component(component: Component) -> SavedComponent:
-    return {"kind": _kind(type(component)), "state": component.state()}
+    state = component.state()
+    if isinstance(component, Tuned):
+        state["untuned"] = save_component(component.untuned)
+    return {"kind": _kind(type(component)), "state": state}
 
 
 def _load(saved: SavedComponent, built_in: Mapping[str, type[C]], own: OwnClasses) -> C:
@@ -97,11 +104,13 @@ def _load(saved: SavedComponent, built_in: Mapping[str, type[C]], own: OwnClasse
 
 
 def load_detectors(saved: list[SavedComponent], own: OwnClasses) -> list[Detector]:
-    return [_load(each, BUILT_IN, own) for each in saved]
+    return [_load(each, _DETECTORS, own) for each in saved]
 
 
 def load_combiner(saved: SavedComponent, own: OwnClasses) -> Combiner:
-    return _load(saved, COMBINERS, own)
+    if isinstance(rule := _load(saved, _COMBINERS, own), Tuned):
+        rule.untuned = load_combiner(saved["state"]["untuned"], own)
+    return rule
 
 
 def save_fit(fit: Fit) -> SavedFit:

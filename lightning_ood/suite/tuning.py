@@ -24,7 +24,7 @@ from lightning_ood.suite.fit import Fit
 LEAST_ROWS = 10
 """Of outliers, and of ID rows."""
 
-_MOST_OUTLIERS = 1024
+MOST_ROWS = 1024
 _MOST_COLUMNS = 1024
 _FOLDS = 5
 
@@ -128,10 +128,6 @@ class Tuned(Combiner):
         return Rarity(*self.rarity).evidence(self._table(scores), heavy_tail=True)
 
 
-TUNED = Nearness, Tuned
-"""The classes that a tuned fit may hold."""
-
-
 @exact()
 def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
     """With a `Nearness` for the features and each view, and rules that have learned from the rows.
@@ -183,13 +179,28 @@ def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
     return fit._replace(detectors=fit.detectors | added, combiner=combiner, fallback=fallback)
 
 
+def untuned(fit: Fit) -> Fit:
+    """As it was before any `tune`, and no longer calibrated."""
+
+    def plain(rule: Combiner) -> Combiner:
+        return rule.untuned if isinstance(rule, Tuned) else rule
+
+    return fit._replace(
+        detectors={n: each for n, each in fit.detectors.items() if not isinstance(each, Nearness)},
+        combiner=plain(fit.combiner),
+        calibration={},
+        traits={},
+        fallback=fit.fallback and (plain(fit.fallback[0]), {}, {}),
+    )
+
+
 def _distinct(rows: Rows) -> Rows:
     """Sorted by value, so that their order has no say, and evenly thinned if there are many."""
     rows = rows.outputs()
     columns = rows.views if rows.task.dense else rows.columns
     values = torch.cat([column.flatten(1).double() for column in columns.values()], 1)
     order = np.unique(values.cpu().numpy(), axis=0, return_index=True)[1]
-    kept = np.linspace(0, len(order) - 1, min(len(order), _MOST_OUTLIERS)).round().astype(int)
+    kept = np.linspace(0, len(order) - 1, min(len(order), MOST_ROWS)).round().astype(int)
     return rows[torch.from_numpy(order[kept]).to(rows.device)]
 
 

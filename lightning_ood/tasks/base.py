@@ -110,6 +110,10 @@ class Task:
         """With a prediction for each target."""
         return rows
 
+    def prediction(self, rows: Rows) -> Tensor | None:
+        """For each row, if that is one number."""
+        return None
+
     def loss(self, rows: Rows, targets: Targets) -> Tensor | None:
         """Each row's error, for selective risk. It is NaN where the row has no target."""
         return None

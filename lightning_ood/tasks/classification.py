@@ -40,6 +40,9 @@ class Multiclass(Task):
         # A negative label usually marks an OOD row, which must not pass for one more ID class.
         return table[:, 0].long(), (values[:, 0] < 0) | (values[:, 0].frac() != 0)
 
+    def prediction(self, rows: Rows) -> Tensor:
+        return rows.predicted
+
     def loss(self, rows: Rows, targets: Targets) -> Tensor:
         return (rows.predicted != targets.values).float().where(targets.judged, torch.nan)
 

@@ -50,6 +50,9 @@ class Regression(Task):
         variances = reading.variance.reshape(members.shape).mean(0)
         return rows.replace(variances=variances + members.var(0, correction=0))
 
+    def prediction(self, rows: Rows) -> Tensor | None:
+        return rows.means[:, 0] if rows.means.shape[1] == 1 else None
+
     def loss(self, rows: Rows, targets: Targets) -> Tensor:
         return (rows.means - targets.values).square().mean(1).where(targets.judged, torch.nan)
 

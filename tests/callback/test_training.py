@@ -146,4 +146,6 @@ def test_sharded_strategies_are_refused_by_name():
             pass
 
     with pytest.raises(ValueError, match="ModelParallelStrategy"):
-        OODCallback().setup(trainer(strategy=ModelParallelStrategy()), Sharded(), "fit")
+        (ood := OODCallback()).setup(
+            trainer(ood, strategy=ModelParallelStrategy()), Sharded(), "fit"
+        )

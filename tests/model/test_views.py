@@ -296,4 +296,4 @@ def test_the_default_exports(make):
     guard, x = guard_on(make(), images(200)), images(5)
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(guard, (images(2),), dynamic_shapes=[(rows,)])
-    torch.testing.assert_close(program.module()(x).p_value, guard(x).p_value, rtol=0, atol=0.011)
+    torch.testing.assert_close(program.module()(x)[1], guard(x).p_value, rtol=0, atol=0.011)

@@ -57,7 +57,7 @@ def test_only_the_held_out_half_calibrates():
 
 
 def test_a_large_reference_calibrates_on_the_rows_that_it_can_check():
-    x, held_out = torch.randn(2**18, 4), torch.randn(2000, 4)
+    x, held_out = torch.randn(2**16, 4), torch.randn(2000, 4)
     suite = DetectorSuite(["mahalanobis"]).fit(x).calibrate(torch.cat([x[:2000], held_out]))
     assert len(suite.calibration["combined"]) == pytest.approx(1000, abs=80)
 

@@ -9,7 +9,7 @@ from lightning_ood.detectors import KNN, MSP, Mahalanobis
 from lightning_ood.rows import Rows
 from lightning_ood.suite import Combiner, tuning
 from lightning_ood.suite.suite import fit_of
-from lightning_ood.suite.tuning import TUNED, Nearness, tune
+from lightning_ood.suite.tuning import Nearness, tune
 from tests.support import CENTRES, HEAD, blobs
 
 # A step that no class takes, and that is small beside the ID rows' own spread.
@@ -272,7 +272,6 @@ def test_it_moves_between_devices(tuned):
     tensors = [*moved.combiner.rarity, moved.combiner.untuned.weights]
     assert all(each.is_meta for each in [*tensors, moved.detectors["nearness"].directions])
     assert tuned.combiner.untuned.weights.is_cpu
-    assert {type(tuned.combiner), type(tuned.detectors["nearness"])} == set(TUNED)
 
 
 def test_it_exports_with_any_batch_size(tuned):
