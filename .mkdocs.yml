@@ -18,7 +18,10 @@ nav:
   - models.md
   - default.md
   - guard.md
+  - serving.md
   - monitoring.md
+  - tuning.md
+  - training.md
   - suite.md
   - detectors.md
   - metrics.md

@@ -54,7 +54,7 @@ def test_logs_what_the_suite_and_scikit_learn_give(capsys):
     for key, value in expected.items():
         assert logged[f"ood_test/{key}"] == pytest.approx(float(value), abs=1e-4), key
     assert ood.p_values["far"].equal(ood.suite.p_value(far))
-    assert f"{logged['ood_test/far/combined/auroc']:.3f} / " in capsys.readouterr().out
+    assert f"{logged['ood_test/far/combined/auroc']:.3f} ±" in capsys.readouterr().out
     frame = pd.DataFrame(ood.table())
     assert frame[frame.dataset == "far"].is_ood.mean() == pytest.approx(
         logged["ood_test/far/flagged"]

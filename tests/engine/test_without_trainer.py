@@ -33,7 +33,7 @@ def test_gives_what_the_callback_gives():
     torch.testing.assert_close(report.p_values, ood.p_values)
     torch.testing.assert_close(guard(FAR).p_value, ood.p_values["far"])
     pd.testing.assert_frame_equal(pd.DataFrame(report.table()), pd.DataFrame(ood.table()))
-    assert f"{report.metrics['far/combined/auroc']:.3f} / " in str(report)
+    assert f"{report.metrics['far/combined/auroc']:.3f} ±" in str(report)
     assert not hooks_on(model)
 
 

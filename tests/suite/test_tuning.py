@@ -245,7 +245,7 @@ def test_segmentation_is_tuned_through_its_views():
 
 
 def test_what_is_stored_is_bounded(default, monkeypatch):
-    monkeypatch.setattr(tuning, "_MOST_OUTLIERS", 50)
+    monkeypatch.setattr(tuning, "MOST_ROWS", 50)
     monkeypatch.setattr(tuning, "_MOST_COLUMNS", 5)
     fit = tune(default, INSIDE, draw(200, 7, "shifted"))
     nearness = fit.detectors["nearness_stage"]
