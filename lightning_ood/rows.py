@@ -21,6 +21,9 @@ INPUT = "input"
 PERPLEXITY = "perplexity"
 """The name of the view whose one column is a language model's perplexity."""
 
+PROBED = "probe:"
+"""Starts the name of a view that a probe or an extra score yields."""
+
 TABLE_COLUMNS = 100
 """Flat rows up to this width are taken for measurements, and wider ones for an embedding."""
 
@@ -151,10 +154,21 @@ class Rows(Table):
         return self.replace(means=None, labels=None, ids=None, keys=None, hashes=None)
 
     def view(self, name: str | None) -> "Rows":
-        """With this view as the features. None names the features themselves."""
+        """With this view as the features. None names the features themselves.
+
+        A view in several parts leaves the features as they are, and its parts become the `views`.
+        """
         if name is None:
             return self
+        if name not in self.views and (parts := self.views_in(name)):
+            return self.replace(views={k.removeprefix(f"{name}:"): v for k, v in parts.items()})
         return self.replace(features=self.views[name], views={})
+
+    def views_in(self, name: str) -> dict[str, Tensor]:
+        """The view of this name, or else its parts, which are named `name:part`."""
+        if name in self.views:
+            return {name: self.views[name]}
+        return {key: each for key, each in self.views.items() if key.startswith(f"{name}:")}
 
     def with_logits(self, head: "Head | None") -> "Rows":
         """With the head's logits, unless they have their own."""

@@ -15,6 +15,8 @@ _TILE = 8_000_000
 _GROUP = 32
 # The product of one chosen pair takes as long as this many within a matrix product.
 _PAIR_COST = 128
+# A smaller product ends before the many steps of pruning would.
+_LEAST_PRUNED = 2**24
 
 
 class Index(NamedTuple):
@@ -57,11 +59,14 @@ class Index(NamedTuple):
         k = min(k, len(self.points))
         # How many points survive depends on the data, which would stall a GPU and break a graph.
         prunes = bool(self.sketch) and queries.is_cpu and not torch.compiler.is_exporting()
+        prunes = prunes and queries.shape[0] * self.points.numel() > _LEAST_PRUNED
         found = []
         for tile in tiles(queries.shape[0], len(self.points), _TILE):
             pruned = self._pruned(queries[tile], k) if prunes else None
             prunes = pruned is not None  # Rows that defeat the bounds tend to come together.
             found.append(pruned or self._plain(queries[tile], k))
+        if len(found) == 1:
+            return found[0]
         return torch.cat([values for values, _ in found]), torch.cat([at for _, at in found])
 
     def _plain(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -134,8 +139,9 @@ def _bounds(queries: Tensor, axes: Tensor, sketches: Tensor) -> Tensor:
 
 def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`values.topk(k)`, but faster: only the `k` groups with the best maxima can hold the top."""
-    size = math.isqrt(values.shape[1] // k)
-    if size < 8:
+    if torch.compiler.is_compiling() or values.numel() < 2**14:
+        return values.topk(k)
+    if (size := math.isqrt(values.shape[1] // k)) < 8:
         return values.topk(k)
     whole = values.shape[1] // size * size
     # Transposed, as that is how `inner` lays out a large product.

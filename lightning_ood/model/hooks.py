@@ -2,8 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from functools import cache, partial
 from typing import Any, Self
@@ -64,20 +64,37 @@ def dropout_layers(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def dropping(model: nn.Module) -> Iterator[None]:
-    """With dropout active on this thread alone, which switching the model's mode would not be."""
+def changing(
+    inputs: Iterable[tuple[nn.Module, Callable]] = (),
+    outputs: Iterable[tuple[nn.Module, Callable]] = (),
+) -> Iterator[None]:
+    """With hooks that may replace what modules get or return, on this thread alone.
+
+    Those for inputs take `(module, args, kwargs)`, and the others `(module, args, output)`.
+    """
     thread = threading.get_ident()
+
+    def here(hook: Callable) -> Callable:
+        return lambda *call: hook(*call) if threading.get_ident() == thread else None
+
+    with ExitStack() as hooks:
+        with _registering:
+            for module, hook in inputs:
+                hooks.enter_context(module.register_forward_pre_hook(here(hook), with_kwargs=True))
+            for module, hook in outputs:
+                hooks.enter_context(module.register_forward_hook(here(hook)))
+        yield
+
+
+def dropping(model: nn.Module) -> AbstractContextManager[None]:
+    """With dropout active on this thread alone, which switching the model's mode would not be."""
 
     def drop(layer: nn.Module, _: tuple, output: Any) -> Any:
         twin = copy(layer)
         twin.training = True
-        return twin.forward(output) if threading.get_ident() == thread else None
+        return twin.forward(output)
 
-    with ExitStack() as hooks:
-        with _registering:
-            for layer in dropout_layers(model):
-                hooks.enter_context(layer.register_forward_hook(drop))
-        yield
+    return changing(outputs=[(layer, drop) for layer in dropout_layers(model)])
 
 
 class Recording:

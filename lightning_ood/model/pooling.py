@@ -1,16 +1,18 @@
 """From a layer's feature maps or tokens, or the model's input, to one short vector a row."""
 
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import avg_pool2d, one_hot, pad
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lightning_ood.model.batches import first_tensor
 
 _ORDERS = 3
+_BANDS = 16
 _SPANS = 8
 _WORDS = 2048
 
@@ -87,10 +89,37 @@ def perplexity(logits: Tensor, ids: Tensor, real: Tensor) -> Tensor:
     return mean_over(surprise, counted).clamp_max(80).exp()
 
 
+def channel_means(maps: Tensor, axis: int) -> Tensor:
+    """Of maps with their rows first, in place of `mean_over`, whose reshaping ONNX would copy."""
+    is_plain = (maps.ndim, axis, maps.dtype) == (4, 1, torch.float32)
+    if (
+        torch.compiler.is_exporting()
+        and is_plain
+        and all(isinstance(n, int) for n in maps.shape[2:])
+    ):
+        # ONNX Runtime pools in its convolutions' blocked layout, and would leave that for a mean.
+        return avg_pool2d(maps, maps.shape[2:]).flatten(1)
+    positions = [each for each in range(1, maps.ndim) if each != axis % maps.ndim]
+    return maps.mean(positions, dtype=torch.promote_types(maps.dtype, torch.float32))
+
+
 def describe_image(images: Tensor) -> Tensor:
-    """Each channel's mean, and the texture of their mean, for `[rows, channels, ...]`."""
-    grey = images.mean(1)[..., None]
-    return torch.cat([images.flatten(2).mean(2), _texture(grey, None)], 1)
+    """Each channel's mean, and the texture of their mean, for `[rows, channels, ...]`.
+
+    Of a tall image it reads a few bands of lines, which show the same texture at less cost.
+    """
+    height, band = images.shape[2], _ORDERS + 1
+    if height > _BANDS * band:
+        starts = (
+            (2 * torch.arange(_BANDS, device=images.device) + 1) * (height - band) // (2 * _BANDS)
+        )
+        lines = starts[:, None] + torch.arange(band, device=images.device)
+        images = images.index_select(2, lines.flatten()).unflatten(2, (_BANDS, band))
+    else:
+        images = images.unsqueeze(2)
+    grey = reduce(torch.add, images.unbind(1)) if images.shape[1] <= 4 else images.sum(1)
+    texture = _texture((grey / images.shape[1])[..., None], None, range(2, grey.ndim))
+    return torch.cat([channel_means(images, 1), texture], 1)
 
 
 def describe_series(series: Tensor, real: Tensor | None) -> Tensor:
@@ -99,10 +128,10 @@ def describe_series(series: Tensor, real: Tensor | None) -> Tensor:
     span = (real.cumsum(1) - 1).clamp_min(0) * _SPANS // real.sum(1, keepdim=True).clamp_min(1)
     members = one_hot(span, _SPANS).bool() & real[..., None]
     means = [mean_over(series, each) for each in members.unbind(2)]
-    return torch.cat([*means, _texture(series, real)], 1)
+    return torch.cat([*means, _texture(series, real, [1])], 1)
 
 
-def _texture(signal: Tensor, real: Tensor | None) -> Tensor:
+def _texture(signal: Tensor, real: Tensor | None, axes: Iterable[int]) -> Tensor:
     """The log of how much `[rows, ..., channels]` varies: overall, and in its differences.
 
     Higher differences weigh finer detail, which noise adds and blur removes. Their mean absolute
@@ -110,19 +139,24 @@ def _texture(signal: Tensor, real: Tensor | None) -> Tensor:
     """
 
     def mean(values: Tensor, real: Tensor | None) -> Tensor:
+        if real is None and values.shape[-1] == 1:  # ONNX Runtime is far faster on the last axis.
+            return values.flatten(1).mean(1, keepdim=True)
         return mean_over(values.flatten(1, -2), real)
 
     level = mean(signal, real)
-    sizes = [mean((signal.flatten(1, -2) - level[:, None]).square_(), real).sqrt()]
-    floor = 1e-4 * (sizes[0] + level.abs()) + 1e-12  # So that rounding is no texture.
-    for axis in range(1, signal.ndim - 1):
+    deviations = signal.flatten(1, -2) - level[:, None]
+    squares, sizes = [mean(deviations * deviations, real)], []
+    for axis in axes:
         steps, counted = signal, real
         for _ in range(_ORDERS):
             steps = steps.diff(dim=axis) if steps.shape[axis] > 1 else torch.zeros_like(steps)
             if counted is not None and counted.shape[1] > 1:
                 counted = counted[:, 1:] & counted[:, :-1]
-            sizes += [mean(steps.abs(), counted), mean(steps.square(), counted).sqrt()]
-    return torch.cat([(size + floor).log() for size in sizes], 1)
+            sizes.append(mean(steps.abs(), counted))
+            squares.append(mean(steps * steps, counted))
+    table = torch.cat([torch.stack(squares, 1).sqrt(), torch.stack(sizes, 1)], 1)
+    floor = 1e-4 * (table[:, 0] + level.abs()) + 1e-12  # So that rounding is no texture.
+    return (table + floor[:, None]).log().flatten(1)
 
 
 def folded(vectors: Tensor, width: int | None) -> Tensor:

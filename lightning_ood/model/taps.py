@@ -167,11 +167,15 @@ class Taps(Recording):
         elif view.form == "image":
             images = values.movedim(view.channels, 1) if view.channels else values[:, None]
             vectors = pooling.describe_image(images)
+        elif view.form == "pooled" and values.ndim > 3 and view.channels:
+            vectors = pooling.channel_means(values, view.channels)
         else:
             # Packed and nested sequences come back with their rows first.
             sequences = values if real is not None else view.as_sequences(values)
             real = self._padding.real(sequences) if real is None and values.ndim <= 3 else real
             pool = pooling.mean_over if view.form == "pooled" else pooling.describe_series
             vectors = pool(sequences, real)
-        vectors = as_float(vectors, "a view").nan_to_num(0, 1e15, -1e15)
-        return pooling.folded(vectors, view.max_width)
+        vectors = as_float(vectors, "a view")
+        return pooling.folded(
+            vectors.masked_fill(vectors.isnan(), 0).clamp(-1e15, 1e15), view.max_width
+        )

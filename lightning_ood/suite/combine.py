@@ -37,12 +37,11 @@ class Combiner(Component, ABC):
     def __call__(self, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A row that a detector could not score counts as OOD."""
         table = torch.stack([scores[name] for name in self.names])
-        joined = {name: each.float() for name, each in self.join(table.flatten(1)).items()}
-        scored = table.flatten(1).isfinite().all(0)
-        return {
-            name: each.where(scored & each.isfinite(), torch.inf).view(table.shape[1:])
-            for name, each in joined.items()
-        }
+        joined = self.join(table.flatten(1))
+        found = torch.stack(list(joined.values())).float()
+        scored = (table.flatten(1).abs() < torch.inf).all(0) & (found.abs() < torch.inf)
+        found = found.where(scored, torch.inf).view(len(joined), *table.shape[1:])
+        return dict(zip(joined, found.unbind(), strict=True))
 
 
 class MeanOfScores(Combiner):

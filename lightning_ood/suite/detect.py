@@ -19,10 +19,10 @@ def detect(
 
     def tiled(detectors: list[Detector], rows: Rows) -> Scores:
         width = sum(column.shape[1:].numel() for column in like.columns.values())
-        parts = [
-            _detect(detectors, rows[tile].to(like.device, like.dtype), head, checked)
-            for tile in (tiles(rows.first_column.shape[0], width, 2**21) if detectors else ())
-        ]
+        places = tiles(rows.first_column.shape[0], width, 2**21) if detectors else []
+        if len(places) == 1:
+            return _detect(detectors, rows.to(like.device, like.dtype), head, checked)
+        parts = [tiled(detectors, rows[tile]) for tile in places]
         return {d.name: torch.cat([part[d.name] for part in parts]) for d in detectors}
 
     if not rows.task.dense:
@@ -54,7 +54,7 @@ def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: b
             )
     stacked = torch.stack(table)
     stacked = stacked.where(~stacked.isnan() & finite, torch.inf)
-    return {detector.name: scores for detector, scores in zip(detectors, stacked, strict=True)}
+    return dict(zip((detector.name for detector in detectors), stacked.unbind(), strict=True))
 
 
 def per_row(scores: Mapping[str, Tensor]) -> Scores:

@@ -131,7 +131,9 @@ class Fit(NamedTuple):
         """
         scores = detect(self.detectors.values(), rows, self.head, self.example, checked)
         joined = self._join(per_row(scores) if self.example.views else scores)
-        return moved(scores | joined, rows.device)
+        return (
+            scores | joined if rows.device == self.device else moved(scores | joined, rows.device)
+        )
 
     @exact()
     def calibrated(

@@ -16,7 +16,7 @@ from lightning_ood.functional.gaussian import whiten
 from lightning_ood.functional.numerics import exact, inner, length, logsumexp
 from lightning_ood.functional.rarity import Rarity
 from lightning_ood.model.pooling import folded
-from lightning_ood.rows import Rows
+from lightning_ood.rows import PROBED, Rows
 from lightning_ood.suite.combine import Combiner, fit_combiner
 from lightning_ood.suite.detect import Scores, detect, per_row
 from lightning_ood.suite.fit import Fit
@@ -160,7 +160,8 @@ def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
 
     added: dict[str, Detector] = {}
     has_features = "features" in inside and "features" in outliers and not dense
-    for view in [None] * has_features + list(fit.example.views):
+    views = [name for name in fit.example.views if not name.startswith(PROBED)]
+    for view in [None] * has_features + views:
         name = "nearness" if view is None else f"nearness_{view}"
         if name in fit.detectors:
             raise ValueError(f"`tuning_data` adds a detector named {name!r}. Rename yours.")

@@ -91,4 +91,4 @@ def test_detectors_prune_after_saving_and_export_without_it():
 
     guarded, other = GuardedModel(torch.nn.Sequential(head), suite), features(200) + 3
     exported = torch.export.export(guarded, (x,)).module()
-    torch.testing.assert_close(exported(other).p_value, guarded(other).p_value, atol=0.01, rtol=0)
+    torch.testing.assert_close(exported(other)[1], guarded(other).p_value, atol=0.01, rtol=0)
