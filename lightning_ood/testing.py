@@ -1,13 +1,19 @@
 """The contract that every detector meets, for you to run on your own."""
 
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_ood.detectors import Detector
+from lightning_ood.detectors import Detector, ProbingDetector
 from lightning_ood.detectors.catalogue import resolve
+from lightning_ood.engine.options import Options
+from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.runtime import Runtime
 from lightning_ood.functional import auroc
 from lightning_ood.suite import DetectorSuite
 
@@ -19,12 +25,13 @@ def check_detector(detector: Detector | str) -> None:
 
     It must score OOD rows higher; give one finite float32 a row, whatever the batch; not depend on
     the batching, order or sharding of the reference; leave its input alone; survive saving and
-    loading; and cope with zero rows, dead features and few rows.
+    loading; and cope with zero rows, dead features and few rows. A probe runs on a small
+    convolutional network, under inference mode and with its default layers.
 
     Examples:
         >>> check_detector("mahalanobis")
     """
-    needs = resolve([detector])[0].needs
+    (detector,) = resolve([detector])
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(600) % _CLASSES
     # Like a ReLU network's: each class has its own active features, and the head reads those.
@@ -33,15 +40,12 @@ def check_detector(detector: Detector | str) -> None:
     noise = torch.randn(800, _WIDTH, generator=generator)
     features = (0.5 + 3 * patterns[labels] + 0.4 * noise[:600]).relu()
     train, test = features[:500], torch.cat([features[500:], (0.3 + noise[600:]).relu()])
-
-    def inputs(rows: Tensor) -> dict[str, Tensor]:
-        if "members" not in needs:
-            return {"features": rows}
-        logits = torch.nn.functional.linear(rows, *head)
-        return {
-            "features": rows,
-            "members": torch.stack([logits + rows[:, -4:], logits - rows[:, -4:]]),
-        }
+    if isinstance(detector, ProbingDetector):
+        detector.layers = None  # Its own are those of another model.
+        train, test = _as_images(train, generator), _as_images(test, generator)
+        inputs = _through_network(detector, head, train, labels[:500])
+    else:
+        inputs = partial(_as_given, detector, head)
 
     def streamed(parts: list[Tensor]) -> DetectorSuite:
         suite = DetectorSuite([detector])
@@ -89,6 +93,50 @@ def check_detector(detector: Detector | str) -> None:
     few = streamed([everything[:10]]).fit(head=head)
     finite = bool(scores(few, torch.cat([test, train[:1]])).isfinite().all())
     _require(finite, "stay finite with a zero row, a dead feature, and fewer rows than features")
+
+
+def _as_given(detector: Detector, head: tuple[Tensor, Tensor], rows: Tensor) -> dict[str, Any]:
+    given: dict[str, Any] = {"features": rows}
+    if detector.view is not None:
+        given["views"] = {detector.view: rows}
+    if "members" in detector.needs:
+        logits = torch.nn.functional.linear(rows, *head)
+        given["members"] = torch.stack([logits + rows[:, -4:], logits - rows[:, -4:]])
+    return given
+
+
+def _as_images(rows: Tensor, generator: torch.Generator) -> Tensor:
+    """Two by two pixels with the rows as their channels, but for a bright one of no class."""
+    images = rows[..., None, None] + 0.1 * torch.randn(*rows.shape, 2, 2, generator=generator)
+    images[..., 0, 0] += 16 * (torch.arange(_WIDTH) % (_WIDTH // _CLASSES) == 0) - rows
+    return images
+
+
+def _through_network(
+    detector: Detector, head: tuple[Tensor, Tensor], images: Tensor, labels: Tensor
+) -> Callable[[Tensor], dict[str, Any]]:
+    """A function from images to a suite's arguments, by two convolutions that change little."""
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        layers = [nn.Conv2d(_WIDTH, _WIDTH, 1) for _ in range(2)]
+        for layer in layers:
+            layer.weight.mul_(0.1).add_(torch.eye(_WIDTH)[..., None, None])
+        last = nn.Linear(_WIDTH, _CLASSES)
+        last.load_state_dict(dict(zip(("weight", "bias"), head, strict=True)))
+    stages = [nn.Sequential(layer, nn.ReLU(inplace=True)) for layer in layers]
+    network = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), last).eval()
+    engine = Engine(Runtime(network), Options.of([detector]), Lessons())
+    with engine.runtime.undisturbed():
+        reader = engine.probe([images, labels])
+
+    def inputs(batch: Tensor) -> dict[str, Any]:
+        with torch.inference_mode():
+            rows = engine.read(reader, batch)
+        is_clean = all(each.grad is None for each in network.parameters())
+        _require(is_clean, "leave the model's gradients alone")
+        return {"features": rows.features, "views": rows.views}
+
+    return inputs
 
 
 def _require(holds: bool, rule: str) -> None:

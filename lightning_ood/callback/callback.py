@@ -69,6 +69,8 @@ class OODCallback(_Callback):
         feature_importance: CREDS weights: an array, `"head"` or `"uniform"`. By default a
             table's columns count equally, and other models' features by their head.
         mc_dropout: Draw this many passes with dropout on, for `mutual_information`.
+        extra_scores: By name, functions `(module, batch) -> [B]` that are higher for OOD. Each
+            counts as a further detector. Its batch has None for the labels.
         max_reference_rows: The most rows to fit on, or `"all"`. By default a sample that is as
             large as quality needs, and no larger than what training saw.
         max_stream_rows: The most rows to read from data that has no length.
@@ -101,6 +103,7 @@ class OODCallback(_Callback):
         combiner: Combiner | str | None = None,
         feature_importance: str | list[float] | Any = None,
         mc_dropout: int = 0,
+        extra_scores: dict[str, Callable[[Any, Any], Any]] | None = None,
         max_reference_rows: int | str | None = None,
         max_stream_rows: int = 100_000,
         suite: str | os.PathLike | DetectorSuite | None = None,
@@ -116,6 +119,7 @@ class OODCallback(_Callback):
             pool=pool,
             views=views,
             mc_dropout=mc_dropout,
+            extra_scores=extra_scores,
             forward=forward,
             get_labels=get_labels,
             reference_data=reference_data,

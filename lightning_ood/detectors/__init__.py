@@ -1,7 +1,7 @@
 """Every detector, and the base class for your own."""
 
 from lightning_ood.detectors.base import Detector
-from lightning_ood.detectors.catalogue import CATALOGUE
+from lightning_ood.detectors.catalogue import CATALOGUE, PROBING
 from lightning_ood.detectors.gaussian import (
     GMM,
     Mahalanobis,
@@ -11,6 +11,8 @@ from lightning_ood.detectors.gaussian import (
     Typicality,
 )
 from lightning_ood.detectors.geometry import FDBD, NCI, SHE, FeatureNorm, GradNorm
+from lightning_ood.detectors.gradients import NAC, ODIN, AdaSCALE
+from lightning_ood.detectors.layers import Gram, MultiMahalanobis, RankFeat
 from lightning_ood.detectors.logits import (
     GEN,
     MSP,
@@ -22,6 +24,8 @@ from lightning_ood.detectors.logits import (
     Perplexity,
 )
 from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
+from lightning_ood.detectors.openmax import OpenMax
+from lightning_ood.detectors.probing import ProbingDetector
 from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
 from lightning_ood.detectors.subspace import PNML, Residual, ViM
 
@@ -36,23 +40,32 @@ __all__ = [
     "KNN",
     "LTS",
     "MSP",
+    "NAC",
     "NCI",
+    "ODIN",
     "PNML",
+    "PROBING",
     "SCALE",
     "SHE",
     "VRA",
+    "AdaSCALE",
     "Detector",
     "Energy",
     "Entropy",
     "FeatureNorm",
     "GradNorm",
+    "Gram",
     "KLMatching",
     "Mahalanobis",
     "MahalanobisPlusPlus",
     "MaxLogit",
+    "MultiMahalanobis",
     "MutualInformation",
     "NNGuide",
+    "OpenMax",
     "Perplexity",
+    "ProbingDetector",
+    "RankFeat",
     "ReAct",
     "RelativeMahalanobis",
     "RelativeMahalanobisPlusPlus",

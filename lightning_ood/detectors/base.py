@@ -18,7 +18,8 @@ class Detector(Component, ABC):
 
     A subclass declares `needs` and `statistics`, keeps what `fit` derives as attributes, and
     implements `score`. The suite casts those attributes to the features' precision, moves them
-    between devices and saves them, so they must be tensors, numbers, text, or lists of these.
+    between devices and saves them, so they must be tensors, numbers, text, lists and dicts of
+    these, or modules that `build` makes. Gradients are on in the `fit` of your own.
 
     Attributes:
         name: The key of this detector in results.

@@ -16,6 +16,8 @@ from lightning_ood.detectors.gaussian import (
     Typicality,
 )
 from lightning_ood.detectors.geometry import FDBD, NCI, SHE, FeatureNorm, GradNorm
+from lightning_ood.detectors.gradients import NAC, ODIN, AdaSCALE
+from lightning_ood.detectors.layers import Gram, MultiMahalanobis, RankFeat
 from lightning_ood.detectors.logits import (
     GEN,
     MSP,
@@ -27,19 +29,26 @@ from lightning_ood.detectors.logits import (
     Perplexity,
 )
 from lightning_ood.detectors.neighbours import KDE, KNN, NNGuide
+from lightning_ood.detectors.openmax import OpenMax
+from lightning_ood.detectors.probing import ExtraScore, ProbingDetector
 from lightning_ood.detectors.shaping import ASH, DICE, LTS, SCALE, VRA, ReAct
 from lightning_ood.detectors.subspace import PNML, Residual, ViM
+from lightning_ood.rows import PROBED
 
 NOVELTY, SHIFT, COMBINED = "novelty", "shift", "combined"
 
 _KINDS: tuple[type[Detector], ...] = (
-    *(MSP, MaxLogit, Energy, Entropy, GEN, KLMatching, MutualInformation),
+    *(MSP, MaxLogit, Energy, Entropy, GEN, KLMatching, OpenMax, MutualInformation),
     *(Mahalanobis, RelativeMahalanobis, MahalanobisPlusPlus, RelativeMahalanobisPlusPlus),
     *(GMM, Typicality, KNN, KDE, NNGuide, ViM, Residual, PNML),
     *(FeatureNorm, FDBD, NCI, SHE, GradNorm, ReAct, VRA, DICE, ASH, SCALE, LTS),
 )
 CATALOGUE = {kind.default_name(): kind for kind in _KINDS}
-BUILT_IN = CATALOGUE | {Perplexity.default_name(): Perplexity}
+"""Those that work on features and logits alone."""
+_PROBING: tuple[type[Detector], ...] = ODIN, AdaSCALE, NAC, Gram, MultiMahalanobis, RankFeat
+PROBING = {kind.default_name(): kind for kind in _PROBING}
+"""Those that need the model itself."""
+BUILT_IN = CATALOGUE | PROBING | {Perplexity.default_name(): Perplexity}
 """With those that only one kind of model can serve."""
 
 _REMEDIES = {
@@ -72,7 +81,9 @@ def resolve(detectors: Detectors) -> list[Detector]:
         vars(detector).pop("locked", None)
         if detector.evidence is not None:
             require_choice(detector.evidence, "evidence", (NOVELTY, SHIFT))
-        if detector.view is not None and (
+        if isinstance(detector, ProbingDetector | ExtraScore):
+            _give_own_view(detector)
+        elif detector.view is not None and (
             "features" not in detector.needs or "head" in detector.needs
         ):
             raise ValueError(
@@ -95,6 +106,17 @@ def resolve(detectors: Detectors) -> list[Detector]:
     if min(influences) < 0 or not max(influences) > 0:
         raise ValueError(f"`influence` must be 0 or more, and not all 0; found {influences}.")
     return resolved
+
+
+def _give_own_view(detector: Detector) -> None:
+    detector.name = detector.name or detector.default_name()
+    if not (detector.view or PROBED).startswith(PROBED):
+        raise ValueError(f"{detector.name!r} makes its own view. Say what it reads with `layers=`.")
+    detector.view, detector.evidence = PROBED + detector.name, detector.evidence or "novelty"
+    if isinstance(detector, ProbingDetector) and (layers := detector.layers) is not None:
+        if isinstance(layers, str) or not layers:
+            raise ValueError(f"`layers` takes a list of one or more names, found {layers!r}.")
+        detector.layers = list(layers)
 
 
 def require_needs(detectors: Sequence[Detector], available: Collection[str]) -> None:

@@ -29,8 +29,14 @@ class Component:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__)
         return getattr(cls, "name", "") or words.lower()
 
+    def build(self) -> None:
+        """Set each `nn.Module` that it keeps, from its other attributes. A file holds only weights.
+
+        Call it in `fit`. Loading calls it too, and then fills in the weights.
+        """
+
     def state(self) -> dict[str, Any]:
-        """What a file holds of it: tensors, numbers, text, or lists of these, by name."""
+        """By name: tensors, numbers, text, lists and dicts of these, or modules."""
         state = {option.name: getattr(self, option.name) for option in fields(self)} | vars(self)
         return {name: value for name, value in state.items() if name != "locked"}
 

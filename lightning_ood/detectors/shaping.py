@@ -102,11 +102,16 @@ class _ByTopActivations(Detector):
         width = features.shape[1]
         return largest(features, max(1, width - round(width * self.quantile)))
 
-    @staticmethod
-    def _ratio(features: Tensor, top: Tensor) -> Tensor:
-        """The total over the kept sum, as a column. Limited, so that its exponential is finite."""
-        kept = top.sum(1, keepdim=True)
-        return torch.where(kept > 0, features.sum(1, keepdim=True) / kept, 1).clamp(-40, 40)
+
+def share_ratio(features: Tensor, top: Tensor) -> Tensor:
+    """The total over the kept sum, as a column. Limited, so that its exponential is finite."""
+    kept = top.sum(1, keepdim=True)
+    return torch.where(kept > 0, features.sum(1, keepdim=True) / kept, 1).clamp(-40, 40)
+
+
+def scaled_energy(rows: Rows, bias: Tensor, ratio: Tensor) -> Tensor:
+    """The energy, were the features multiplied by `exp(ratio)`."""
+    return rows.task.energy((rows.logits - bias) * ratio.exp() + bias)
 
 
 @dataclass(eq=False)
@@ -129,15 +134,14 @@ class ASH(_ByTopActivations, _Reshaping):
         if self.variant == "b":
             return kept * (features.sum(1, keepdim=True) / kept.sum(1, keepdim=True))
         pruned = features * kept
-        return pruned if self.variant == "p" else pruned.mul_(self._ratio(features, top).exp())
+        return pruned if self.variant == "p" else pruned.mul_(share_ratio(features, top).exp())
 
 
 class SCALE(_ByTopActivations, _Reshaping):
     """Multiplies the activations by `exp(total / kept sum)` (arXiv:2310.00227)."""
 
     def score(self, rows: Rows) -> Tensor:
-        factor = self._ratio(rows.features, self._top(rows.features)).exp()
-        return rows.task.energy((rows.logits - self.bias) * factor + self.bias)
+        return scaled_energy(rows, self.bias, share_ratio(rows.features, self._top(rows.features)))
 
 
 @dataclass(eq=False)
@@ -153,4 +157,4 @@ class LTS(_ByTopActivations):
 
     def score(self, rows: Rows) -> Tensor:
         positive = rows.features.relu()
-        return rows.task.energy(rows.logits * self._ratio(positive, self._top(positive)) ** 2)
+        return rows.task.energy(rows.logits * share_ratio(positive, self._top(positive)) ** 2)

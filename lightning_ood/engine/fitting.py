@@ -20,7 +20,7 @@ from lightning_ood.engine.sample import Sample
 from lightning_ood.engine.scoring import Fitted
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import fingerprint
-from lightning_ood.rows import INPUT
+from lightning_ood.rows import INPUT, PROBED
 from lightning_ood.statistics.marginals import Marginals
 from lightning_ood.statistics.reference import Reference
 from lightning_ood.statistics.seen import of_sample
@@ -45,7 +45,8 @@ class ReferencePass(BlockConsumer):
         detectors, layer = options.detectors, options.hints.layer
         if detectors and layer and self.task.dense:  # Its features are a view of each whole input.
             detectors = [_viewing(each, layer) for each in detectors]
-        self.recipe = Recipe(detectors, rule, given is not None and given.leads)
+        leads = given is not None and given.leads
+        self.recipe = Recipe(detectors, rule, leads, tuple(reader.layout.extra_scores))
         self.class_counts = Counter[int]()
         self.right = 0
         """How many rows have the label that the model predicts."""
@@ -60,6 +61,9 @@ class ReferencePass(BlockConsumer):
             "The model gave NaN or infinite values for some reference rows. Remove those rows; if "
             "it is all of them, training diverged.",
         )
+        for name in (*self.reader.layout.probes, *self.reader.layout.extra_scores):
+            for view in rows.views_in(PROBED + name).values():
+                require(view.isfinite().all(), f"{name!r} is not finite on some reference rows.")
         if "labels" in rows:
             self.class_counts.update(rows.labels.tolist())
         head, views = self.reader.logit_head, rows.views

@@ -7,8 +7,8 @@ from typing import Any, cast
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ood.checks import require_count, require_fraction
-from lightning_ood.detectors import Detector
-from lightning_ood.detectors.catalogue import resolve
+from lightning_ood.detectors import Detector, ProbingDetector
+from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT, resolve
 from lightning_ood.detectors.component import Component
 from lightning_ood.model.hints import Hints
 from lightning_ood.suite.combine import Combiner, as_combiner
@@ -41,6 +41,9 @@ class Options:
         for name in ("alpha", "confidence"):
             if getattr(self, name) is not None:
                 require_fraction(getattr(self, name), name, closed=False)
+        taken = [NOVELTY, SHIFT, COMBINED, *(each.name for each in self.detectors or ())]
+        if clashing := [name for name in self.hints.extra_scores or () if name in taken]:
+            raise ValueError(f"`extra_scores` needs names other than {taken}, found {clashing}.")
         require_count(self.max_stream_rows, "max_stream_rows")
         if self.max_reference_rows not in (None, "all"):
             require_count(cast(int, self.max_reference_rows), "max_reference_rows")
@@ -53,7 +56,9 @@ class Options:
             if hints.get("views") is not None:
                 raise ValueError("`views` is for the default. Give your `detectors` a `view=`.")
             detectors = resolve(detectors)
-            hints["views"] = [*dict.fromkeys(d.view for d in detectors if d.view is not None)]
+            hints["probing"] = [each for each in detectors if isinstance(each, ProbingDetector)]
+            views = (each.view for each in detectors if each not in hints["probing"])
+            hints["views"] = [*dict.fromkeys(view for view in views if view is not None)]
         if (importance := given.get("feature_importance")) is not None:
             widths = {"head": 0, "uniform": None}
             hints["profile_width"] = (

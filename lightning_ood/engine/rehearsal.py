@@ -17,7 +17,9 @@ from lightning_ood.suite.suite import DetectorSuite, fit_of
 def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
     """For a suite that was fitted on features, and so knows nothing of the model."""
     example, options = fit_of(suite).example, engine.options
-    hints = replace(options.hints, views=[], profile_width=0)
+    if options.hints.extra_scores:
+        raise ValueError("A suite that was fitted by hand has no `extra_scores`. Leave them out.")
+    hints = replace(options.hints, views=[], profile_width=0, probing=())
     engine = engine._replace(options=replace(options, hints=hints))
     return engine.probe_source(source, suite.task if "logits" in example else None)
 

@@ -7,20 +7,17 @@ from lightning_ood.detectors.component import Component
 from lightning_ood.rows import Head, Rows
 from lightning_ood.suite import storage
 from lightning_ood.suite.fitting import Recipe, add_rows, fit_reference
+from lightning_ood.suite.own import is_own, restore_modules, without_modules
 
 
 def require_savable(recipe: Recipe, rows: Rows, head: Head | None) -> None:
-    for detector in filter(_is_own, recipe.detectors or ()):
-        _require(detector)
-        for fitted in _fitted(recipe._replace(detectors=[detector]), rows, head):
-            _require(fitted)
-    if _is_own(recipe.rule):
-        for each in recipe.rule, *_fitted(recipe, rows, head):
-            _require(each)
-
-
-def _is_own(component: Component) -> bool:
-    return not type(component).__module__.startswith("lightning_ood.")
+    for detector in filter(is_own, recipe.detectors or ()):
+        _require(detector, detector)
+        for fitted in _fitted(recipe._replace(detectors=[detector]), rows, head)[:1]:
+            _require(fitted, detector)
+    if is_own(recipe.rule):
+        for each in recipe.rule, *_fitted(recipe, rows, head)[-1:]:
+            _require(each, recipe.rule)
 
 
 def _fitted(recipe: Recipe, rows: Rows, head: Head | None) -> list[Component]:
@@ -30,9 +27,10 @@ def _fitted(recipe: Recipe, rows: Rows, head: Head | None) -> list[Component]:
     return []
 
 
-def _require(component: Component) -> None:
-    for name, value in component.state().items():
+def _require(component: Component, given: Component) -> None:
+    for name, value in (state := without_modules(component.state())).items():
         try:
             storage.serialised({name: value})
         except Exception as error:
             raise ValueError(f"`{type(component).__name__}.{name}`: {error}") from error
+    restore_modules(component.from_state(state), given)

@@ -40,7 +40,8 @@ class State:
         self.options, self.every_n_epochs, self.name = options, every_n_epochs, name
         self.ood_data = ungrouped(ood_data)
         require_distinct([ID], self.ood_data, options.ood_label)
-        require_loggable([*self.ood_data, *(each.name for each in options.detectors or ())])
+        names = [each.name for each in options.detectors or ()]
+        require_loggable([*self.ood_data, *names, *(options.hints.extra_scores or ())])
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.cache = FitCache(options, suite)
         self.folders: list[str] = []

@@ -48,7 +48,9 @@ class Watcher:
             self.stop()
             if (recording := self._recording) is not None and self._check is not None:
                 agrees = self._check.gives_our_rows(recording)
-                self._trusted = agrees and not self._reader.layout.mc_dropout
+                self._trusted = agrees and not (
+                    self._reader.layout.mc_dropout or self._reader.probes
+                )
             seen = self._reader.rows(recording) if self._trusted and recording else None
             if seen is None:
                 with self._engine.runtime.undisturbed():

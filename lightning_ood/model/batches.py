@@ -31,10 +31,10 @@ def parts_of(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value):
         return vars(value)
-    return value.to_dict() if _is_graph(value) else {}
+    return value.to_dict() if is_graph(value) else {}
 
 
-def _is_graph(value: Any) -> bool:
+def is_graph(value: Any) -> bool:
     """One of PyTorch Geometric's, or a batch of them."""
     return hasattr(type(value), "edge_stores")
 
@@ -101,9 +101,13 @@ def _mark(name: str, tensor: Tensor) -> Tensor | None:
 
 
 def by_parameter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by the names that `forward` gives them, or else by position."""
+    """A call's arguments by the names that `forward` gives them, or else by position.
+
+    They are in its order, so that the first input is the same however the call is written.
+    """
     names = _parameter_names(type(module).forward)
-    return {names[n] if n < len(names) else str(n): arg for n, arg in enumerate(args)} | kwargs
+    named = {names[n] if n < len(names) else str(n): arg for n, arg in enumerate(args)}
+    return named | {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
 @cache
@@ -126,7 +130,7 @@ def is_numeric(tensor: Tensor) -> bool:
 
 
 def cloned(batch: Any) -> Any:
-    graphs = {type(each) for each in as_items(batch) if _is_graph(each)}
+    graphs = {type(each) for each in as_items(batch) if is_graph(each)}
     return apply_to_collection(batch, (Tensor, *graphs), lambda x: x.clone(), allow_frozen=True)
 
 
@@ -161,7 +165,7 @@ def texts_in(batch: Any) -> Sequence[str] | None:
 def rows_in(batch: Any) -> int:
     """How many rows a batch seems to have: by its first tensor or, as for raw text, its list."""
     first, *others = as_items(batch) or [None]
-    if _is_graph(first):
+    if is_graph(first):
         return getattr(first, "num_graphs", 1)
     # Beside a tensor of labels, such a list holds views of a few series.
     if is_listed(first) and not any(isinstance(each, Tensor) for each in others):
@@ -198,7 +202,7 @@ def require_row_each(rows: int, batch: Any) -> None:
 
 def usual_targets(batch: Any) -> Any:
     """The second item, or the entry under a usual key; None in an unlabelled batch."""
-    if isinstance(batch, Mapping) or _is_graph(batch):
+    if isinstance(batch, Mapping) or is_graph(batch):
         return next((batch[key] for key in LABEL_KEYS if key in batch), None)
     if not isinstance(batch, Sequence) or not batch or is_text(batch):
         return None

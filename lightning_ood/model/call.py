@@ -143,7 +143,7 @@ class BatchParts:
             return None
         for path, live in self._live.items():
             is_copy = (is_text(live) or is_listed(live)) and isinstance(value, list | tuple)
-            if (live is value or is_copy) and _equal(value, self._before.get(path)):
+            if (live is value or is_copy) and are_equal(value, self._before.get(path)):
                 return {"at": path, "listed": True} if path and is_listed(live) else {"at": path}
         if type(value) in (list, tuple):
             items = [self.part(each) for each in value]
@@ -154,7 +154,7 @@ class BatchParts:
         return None
 
 
-def _equal(now: Any, before: Any) -> bool:
+def are_equal(now: Any, before: Any) -> bool:
     if isinstance(now, Tensor):
         if not isinstance(before, Tensor) or now.layout != torch.strided or now.is_nested:
             return isinstance(before, Tensor)
@@ -163,7 +163,7 @@ def _equal(now: Any, before: Any) -> bool:
     if is_text(now):
         return is_text(before) and list(now) == list(before)
     ours, theirs = parts_of(now), parts_of(before)
-    return ours.keys() == theirs.keys() and all(_equal(ours[key], theirs[key]) for key in ours)
+    return ours.keys() == theirs.keys() and all(are_equal(ours[key], theirs[key]) for key in ours)
 
 
 def labels_by(

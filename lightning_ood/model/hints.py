@@ -1,12 +1,14 @@
 """What the user has said about the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import filter as matching
 
 from torch import nn
 
 from lightning_ood.checks import require_choice, require_count
+from lightning_ood.detectors import ProbingDetector
+from lightning_ood.model.extra import ExtraScores, digest_of
 from lightning_ood.model.hooks import dropout_layers, submodules
 from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.private import plain_name
@@ -26,6 +28,8 @@ class Hints:
     views: Sequence[str] | None = None
     profile_width: int | None = None
     """How many columns the credibility profile must have. 0 asks for the features."""
+    probing: Sequence[ProbingDetector] = ()
+    extra_scores: ExtraScores | None = None
 
     def __post_init__(self) -> None:
         if self.task is not None:
@@ -36,6 +40,18 @@ class Hints:
             raise ValueError(f"`views` takes a list of names. Pass `[{self.views!r}]`.")
         if self.mc_dropout:
             require_count(self.mc_dropout, "mc_dropout", 2)
+        extra = {} if self.extra_scores is None else self.extra_scores
+        if not isinstance(extra, Mapping) or not all(
+            name and isinstance(name, str) and callable(each) for name, each in extra.items()
+        ):
+            raise ValueError(
+                "`extra_scores` takes functions by name, as in "
+                f'`{{"reconstruction": lambda module, batch: ...}}`; found {extra!r}.'
+            )
+
+    @property
+    def extra_digests(self) -> dict[str, str]:
+        return {name: digest_of(each) for name, each in (self.extra_scores or {}).items()}
 
     @property
     def pool_name(self) -> str:
@@ -48,6 +64,8 @@ class Hints:
             require_choice(plain_name(self.layer), "layer", modules)
         for view in self.views or ():
             require_choice(plain_name(view), "view", [INPUT, PERPLEXITY, *modules])
+        for layer in (layer for each in self.probing for layer in each.layers or ()):
+            require_choice(plain_name(layer), "layers", [INPUT, *modules])
         if self.mc_dropout and not dropout_layers(model):
             raise ValueError("`mc_dropout` needs `nn.Dropout` layers, and the model has none.")
         linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -74,6 +92,7 @@ class Hints:
             and (self.layer is None or plain_name(self.layer) == layout.layer)
             and (self.pool is None or self.pool_name == layout.pool)
             and self.mc_dropout in (0, layout.mc_dropout)
+            and (self.extra_scores is None or self.extra_digests == layout.extra_scores)
             and (self.profile_width != 0 or layout.profiled is None)
             and (
                 self.views is None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lightning_ood.model.call import Call
+from lightning_ood.model.call import Call, Part
 from lightning_ood.model.hooks import ancestors
 from lightning_ood.rows import ABSENT, INPUT
 
@@ -91,13 +91,32 @@ class Layout:
     """Without a head or a named layer, the features are what this gets in its first call."""
     targets_agree: bool = True
     """Whether a batch's targets say if the model's predictions are right."""
+    probes: dict[str, list[str]] = field(default_factory=dict)
+    """Each probing detector's layers, by its name."""
+    layers: dict[str, View] = field(default_factory=dict)
+    """Where those are."""
+    pooled_layer: str | None = None
+    """One of them whose mean over positions is the features."""
+    inputs: list[View] = field(default_factory=list)
+    """Where a probe changes the input: each module that gets it, the outermost first."""
+    extra_scores: dict[str, str] = field(default_factory=dict)
+    """A digest of each one's function."""
+    batch: Part | None = None
+    """How the reference data's batches are laid out, for those functions."""
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """For each part of such a batch, its paths among the model's arguments."""
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        views = {name: View(**view) for name, view in state["views"].items()}
+        def views(key: str) -> dict[str, View]:
+            return {name: View(**view) for name, view in state.get(key, {}).items()}
+
+        inputs = [View(**view) for view in state.get("inputs", ())]
         kinds = {"padding": View, "last_layer": View, "call": Call}
         inner = {key: kind(**state[key]) for key, kind in kinds.items() if state.get(key)}
-        return replace(cls(**state), views=views, **inner)
+        return replace(
+            cls(**state), views=views("views"), layers=views("layers"), inputs=inputs, **inner
+        )
 
     @property
     def route(self) -> list[str]:

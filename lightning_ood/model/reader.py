@@ -1,6 +1,7 @@
 """Reading features and logits from a forward pass."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from lightning_ood.functional.numerics import exact
 from lightning_ood.model.call import labels_by, network_of
 from lightning_ood.model.hooks import dropping, submodules
 from lightning_ood.model.layout import Layout, Pool, Reading
+from lightning_ood.model.probes import Probes
 from lightning_ood.model.taps import Taps
 from lightning_ood.rows import ABSENT, Head, Rows
 from lightning_ood.tasks import task_named
@@ -27,19 +29,27 @@ class Reader:
         layout: Layout,
         pool: Pool | None = None,
         adapt: Callable[[Any], Any] | None = None,
+        probes: Probes | None = None,
     ) -> None:
         if layout.pool == "custom" and not callable(pool):
             raise ValueError("The suite was fitted with a function as `pool=`. Pass it again.")
         self.model, self.layout, self.pool = model, layout, pool
-        self.task, self.adapt = task_named(layout.task), adapt
+        self.task, self.adapt, self.probes = task_named(layout.task), adapt, probes
         self.modules = submodules(model)
-        viewed = (view.module for view in (*layout.views.values(), layout.last_layer) if view)
+        views = *layout.views.values(), *layout.layers.values(), layout.last_layer
+        viewed = (view.module for view in views if view)
         called = layout.called, *(layout.call.then if layout.call else ())
         for name in (*layout.calls, layout.layer, layout.source, *viewed, *called):
             if name is not None:
                 require_choice(name, "the suite's layer", self.modules)
         self.network = network_of(self.modules | {"": model}, layout.called, layout.call)
         """What a forward pass calls."""
+
+    def reading(self, layout: Layout) -> "Reader":
+        """For the same layout with other views, and without probes."""
+        other = copy(self)
+        other.layout, other.probes = layout, None
+        return other
 
     def find_targets(self, batch: Any, get_labels: Callable[[Any], Any] | None) -> Any:
         """What the batch holds as targets, or None."""
@@ -51,26 +61,28 @@ class Reader:
 
     def read(self, forward: Callable[[], Any], batch: Any = None) -> tuple[Any, Rows | None]:
         """The output and rows of one forward pass."""
-        with self.recording(batch) as recording:
+        output = self.record(forward, recording := self.recording(batch))
+        return output, self.rows(recording)
+
+    def record(self, forward: Callable[[], Any], recording: Taps) -> Any:
+        with recording:
             output = forward()
         if self.layout.output and self.layout.source is None:
             returned = self.adapt(output) if self.adapt else output
             recording.kept["output"] = [recording.outputs(returned)]
-        return output, self.rows(recording)
+        return output
 
     def run(
         self, forward: Callable[[], Any], batch: Any = None, once: bool = False
     ) -> tuple[Any, Rows]:
-        """As `read`, but it must succeed. Unless `once`, it adds MC dropout's draws as members."""
-        layout, (output, rows) = self.layout, self.read(forward, batch)
-        if rows is None:
-            raise ValueError(
-                f"The forward pass did not run {[*layout.views, *layout.calls, layout.layer]} as "
-                "it did when the suite was fitted, or lacked its attention mask or its outputs. "
-                "Check `forward=`, `head=`, `layer=` and `views=`."
-            )
-        if layout.mc_dropout and not once:
-            single = Reader(self.model, replace(layout, views={}), self.pool, self.adapt)
+        """As `read`, but it must succeed. Unless `once`, it runs the probes and MC dropout."""
+        if self.probes and not once:
+            output, rows = self.probes.run(self, forward, batch)
+        else:
+            output, found = self.read(forward, batch)
+            rows = self.required(found)
+        if (layout := self.layout).mc_dropout and not once:
+            single = self.reading(replace(layout, views={}))
             with dropping(self.model):
                 draws = [single.run(forward, batch, once=True)[1] for _ in range(layout.mc_dropout)]
             with exact():
@@ -78,6 +90,22 @@ class Reader:
             members = [draw.means if "means" in draw else draw.logits for draw in draws]
             rows = rows.replace(members=torch.stack(members, 1))
         return output, rows
+
+    def required(self, rows: Rows | None) -> Rows:
+        if rows is None:
+            layout = self.layout
+            raise ValueError(
+                f"The forward pass did not run {[*layout.views, *layout.calls, layout.layer]} as "
+                "it did when the suite was fitted, or lacked its attention mask or its outputs. "
+                "Check `forward=`, `head=`, `layer=` and `views=`."
+            )
+        return rows
+
+    def returned_logits(self, recording: Taps) -> Tensor:
+        """From the model's own results, where `rows` would leave them to the head."""
+        layout = self.layout
+        logits = self.required(self.reading(replace(layout, scale=None)).rows(recording)).logits
+        return logits if layout.output else logits * (layout.scale or 1)
 
     def rows(self, recording: Taps) -> Rows | None:
         """None unless the recording is of exactly one whole forward pass."""

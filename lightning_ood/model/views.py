@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from lightning_ood.detectors import ProbingDetector
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import ancestors
 from lightning_ood.model.layout import Layout, View
@@ -13,6 +14,7 @@ from lightning_ood.model.pooling import usual_channel_axis
 from lightning_ood.model.trace import Arrival, Step, Trace
 from lightning_ood.private import plain_name
 from lightning_ood.rows import INPUT, PERPLEXITY, TABLE_COLUMNS
+from lightning_ood.tasks import task_named
 
 _PARTS = 4
 _MAX_WIDTH = 512
@@ -28,7 +30,8 @@ def locate_views(
     Args:
         wants_features: No head or named layer gives them.
     """
-    given = _input_view(trace, rows, layout.outputs)
+    first = next((each for each in trace.arrivals if each.is_numeric), None)
+    given = _input_view(trace, rows, layout.outputs, first)
     layout.padding = _padding(trace, rows, given)
     own, layout.views = layout.views, {}  # The task's.
     if wants_features:
@@ -44,15 +47,61 @@ def locate_views(
     ):
         if name == PERPLEXITY and name not in own:
             raise ValueError("Only a causal language model has a perplexity.")
-        if (named := {INPUT: given, **own}.get(name) or _named_view(trace, rows, name)) is None:
-            raise ValueError(
-                f"The view {name!r} has no floating-point tensor with a row for each input. Name "
-                "a module that returns one; for token ids, their embedding."
-            )
-        layout.views[name] = named
+        named = {INPUT: given, **own}.get(name) or _named_view(trace, rows, name)
+        layout.views[name] = _required(named, name)
     is_table = given is not None and given.ndim == 2 and 0 < given.width <= _MAX_WIDTH
     if given is not None and is_table and hints.profile_width in (None, given.width):
         layout.views[INPUT], layout.profiled = given, INPUT
+    layout.extra_scores = hints.extra_digests
+    for detector in hints.probing:
+        _locate_probe(layout, trace, rows, detector, given)
+
+
+def _locate_probe(
+    layout: Layout, trace: Trace, rows: int, detector: ProbingDetector, given: View | None
+) -> None:
+    name, task = detector.name, task_named(layout.task)
+    has_logits = task.has_logits and not task.dense
+    outputs = {"logits": has_logits, "softmax": has_logits and task.softmax}
+    if lacking := [need for need in detector.needs if not outputs.get(need, True)]:
+        raise ValueError(
+            f"The detector {name!r} needs {lacking[0]} for each input, which a model of the task "
+            f"{layout.task!r} does not give."
+        )
+    if "input" in detector.needs:
+        layout.inputs = _changeable_inputs(layout, trace, rows, name)
+    if (layers := detector.layers) is None:
+        stages = [step for step, _ in _stages(layout, trace, rows)]
+        usable = _usable_steps(layout, trace, rows, with_features=True)
+        if usable and (not stages or usable[-1][0].depth > stages[-1].depth):
+            stages.append(usable[-1][0])
+        maps = [s.name for s, view in usable if s.shape.numel() > rows * _width(s, view, rows, 0)]
+        layers = detector.choose_layers([step.name for step in stages], maps)
+    if INPUT in layers and "maps" in detector.needs:
+        raise ValueError(f"{name!r} reads layers' whole outputs, and {INPUT!r} is no layer.")
+    layout.probes[name] = list(layers)
+    for layer in layers:
+        view = given if layer == INPUT else _named_view(trace, rows, layer)
+        layout.layers[layer] = _required(view, layer)
+
+
+def _changeable_inputs(layout: Layout, trace: Trace, rows: int, detector: str) -> list[View]:
+    first = next((each for each in trace.arrivals if each.tensor.is_floating_point()), None)
+    if (view := _input_view(trace, rows, layout.outputs, first)) is None or first is None:
+        raise ValueError(
+            f"The detector {detector!r} changes the input along a gradient, so the model must get "
+            "a floating-point tensor with a row for each input. Token ids have no gradient."
+        )
+    return [replace(view, module=name) for name in _takers(trace, first)]
+
+
+def _required(view: View | None, name: str) -> View:
+    if view is None:
+        raise ValueError(
+            f"The view {name!r} has no floating-point tensor with a row for each input. Name "
+            "a module that returns one; for token ids, their embedding."
+        )
+    return view
 
 
 def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
@@ -127,7 +176,9 @@ def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
     return [found[-1] for part in pairwise(bounds) if (found := outermost(*part))]
 
 
-def _usable_steps(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
+def _usable_steps(
+    layout: Layout, trace: Trace, rows: int, with_features: bool = False
+) -> list[tuple[Step, View]]:
     """The first calls of modules that lead from the input towards the features."""
     last = (layout.last_layer.module, 0) if layout.last_layer else None
     places = [*layout.heads, last]
@@ -144,7 +195,7 @@ def _usable_steps(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, V
             continue
         channels = _width(step, view, rows, length)
         are_features = step.shape.numel() == rows * channels and step.depth == last_depth
-        if channels > 1 and not are_features:
+        if channels > 1 and (with_features or not are_features):
             usable.append((step, view))
     return usable
 
@@ -158,18 +209,17 @@ def _padded_length(layout: Layout, trace: Trace, rows: int) -> int | None:
     return layout.padding.as_sequences(sequences.tensor).shape[1]
 
 
-def _innermost(trace: Trace, first: Arrival) -> str:
-    """The last module to get that same tensor, which runs whichever of them a step calls."""
+def _takers(trace: Trace, first: Arrival) -> list[str]:
+    """The modules that get that same tensor. The last runs whichever of them a step calls."""
     same = [each for each in trace.arrivals if each.source is first.source]
-    return [each for each in same if each.tensor.allclose(first.tensor, 0, 0, True)][-1].name
+    return [each.name for each in same if each.tensor.allclose(first.tensor, 0, 0, True)]
 
 
-def _input_view(trace: Trace, rows: int, outputs: int) -> View | None:
+def _input_view(trace: Trace, rows: int, outputs: int, first: Arrival | None) -> View | None:
     """The first tensor of numbers that the model gets, read as its first layer reads it."""
-    first = next((each for each in trace.arrivals if each.is_numeric), None)
     if first is None:
         return None
-    name, shape = _innermost(trace, first), first.tensor.shape
+    name, shape = _takers(trace, first)[-1], first.tensor.shape
     layer = trace.first_layer
     if (axis := _row_axis(rows, shape)) is None or (axis == 1 and len(shape) == 2):
         return None

@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-from torch import nn
 
 from lightning_ood import distributed
 from lightning_ood.detectors.catalogue import COMBINED
@@ -14,14 +13,17 @@ from lightning_ood.engine.calibration import calibrated, usable
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.fitting import provenance
 from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.functional.calibration import p_value_among
 from lightning_ood.model.batches import last_key
 from lightning_ood.model.binding import layout_by_hints, renamed, saved_layout
+from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import submodules
-from lightning_ood.model.layout import Layout, Pool
+from lightning_ood.model.layout import Layout
+from lightning_ood.model.probes import Probes
 from lightning_ood.model.reader import Reader
-from lightning_ood.rows import INPUT
+from lightning_ood.rows import INPUT, PROBED
 from lightning_ood.suite.combine import MeanOfScores
 from lightning_ood.suite.detect import Scores
 from lightning_ood.suite.fit import Fit
@@ -31,10 +33,12 @@ Adapt = Callable[[Any], Any] | None
 
 
 def reader_for(
-    model: nn.Module, suite: DetectorSuite, layout: Layout, pool: Pool | None, adapt: Adapt
+    runtime: Runtime, suite: DetectorSuite, layout: Layout, hints: Hints, adapt: Adapt
 ) -> Reader:
     """With the suite's own head, as a quantised layer's weights cannot be read."""
-    reader = Reader(model, layout, pool, adapt)
+    detectors = fit_of(suite).detectors.values()
+    probes = Probes(layout, detectors, hints.extra_scores, runtime.precision)
+    reader = Reader(runtime.model, layout, hints.pool, adapt, probes)
     reader.logit_head = None if layout.scale is None else fit_of(suite).head
     return reader
 
@@ -43,9 +47,8 @@ def adopted(engine: Engine, suite: DetectorSuite, source: Source, adapt: Adapt) 
     """The suite for the engine's model, calibrated on `source`. Every rank must call this."""
     model, hints = engine.runtime.model, engine.options.hints
     suite = suite.to(engine.runtime.device)
-    reading = partial(
-        reader_for, model, suite, pool=hints.pool, adapt=None if engine.options.forward else adapt
-    )
+    adapt = None if engine.options.forward else adapt
+    reading = partial(reader_for, engine.runtime, suite, hints=hints, adapt=adapt)
     with engine.runtime.undisturbed():
         with distributed.together():
             if (layout := saved_layout(suite)) is None:
@@ -53,7 +56,7 @@ def adopted(engine: Engine, suite: DetectorSuite, source: Source, adapt: Adapt) 
             else:
                 layout = _relocated(engine, layout, fit_of(suite), source, reading)
         layout = distributed.from_rank(layout)
-        reader, fit = reading(layout), _with_views(fit_of(suite), layout.views)
+        reader, fit = reading(layout), _with_views(fit_of(suite), layout)
         unjoined = MeanOfScores.of_raw_scores(fit.detectors.values(), fit.device)
         scoring = Fitted(with_fit(suite, fit._replace(combiner=unjoined)), reader)
         scored = score_source(engine, scoring, replace(source, calibrates=True))
@@ -79,8 +82,26 @@ def _relocated(
     if (batch := engine.first_batch(source)) is None:
         raise ValueError(f"{source.name!r} has no rows. Pass data that has some.")
 
+    def keeping(views: Collection[str], probes: Collection[str]) -> Layout:
+        layers = {layer for name in probes for layer in layout.probes[name]}
+        return replace(
+            layout,
+            views={name: layout.views[name] for name in views},
+            profiled=layout.profiled if layout.profiled in views else None,
+            probes={name: layout.probes[name] for name in probes},
+            layers={name: view for name, view in layout.layers.items() if name in layers},
+        )
+
+    def serves(probe: str) -> bool:
+        """Its layers may be gone, and a quantised model has no gradients."""
+        with suppress(ValueError, RuntimeError):
+            rows = engine.read(reading(renamed(keeping((), [probe]), rename)), batch)
+            expected = fit.example.views_in(PROBED + probe).items()
+            return all(rows.views[name].shape[1] == each.shape[1] for name, each in expected)
+        return False
+
     def gives(name: str) -> bool:
-        alone = replace(layout, views={name: layout.views[name]}, mc_dropout=0)
+        alone = replace(keeping([name], ()), mc_dropout=0)
         found = rename(saved := layout.views[name].module)
         # A branch that was merged into its parent no longer gives a result of its own.
         if found is None or (name != INPUT and last_key(found) != last_key(saved)):
@@ -92,15 +113,15 @@ def _relocated(
             return rows is not None
         return rows.views[name].shape[1] == fit.example.views[name].shape[1]
 
-    views = {name: view for name, view in layout.views.items() if gives(name)}
-    if lost := [name for name in fit.example.views if name not in views]:
+    views, probes = [*filter(gives, layout.views)], [*filter(serves, layout.probes)]
+    lost = [name for name in layout.views if name in fit.example.views and name not in views]
+    if lost := lost + [name for name in layout.probes if name not in probes]:
         warnings.warn(
             f"This model does not run {lost}, so the guard does without those views. To use all "
             "of its layers, fit on it with `GuardedModel.fit`.",
             stacklevel=4,
         )
-    profiled = layout.profiled if layout.profiled in views else None
-    return renamed(replace(layout, views=views, profiled=profiled), rename)
+    return renamed(keeping(views, probes), rename)
 
 
 def _counterpart(names: Collection[str], saved: str) -> str | None:
@@ -117,11 +138,12 @@ def _counterpart(names: Collection[str], saved: str) -> str | None:
     return best if places(best) else None
 
 
-def _with_views(fit: Fit, views: Collection[str]) -> Fit:
+def _with_views(fit: Fit, layout: Layout) -> Fit:
+    views = [*layout.views, *(PROBED + name for name in (*layout.probes, *layout.extra_scores))]
     detectors = {n: each for n, each in fit.detectors.items() if each.view in (None, *views)}
     if not detectors:
         raise ValueError("This model runs none of the layers that the suite reads.")
-    kept = {name: column for name, column in fit.example.views.items() if name in views}
+    kept = {name: column for view in views for name, column in fit.example.views_in(view).items()}
     return fit._replace(detectors=detectors, example=fit.example.replace(views=kept))
 
 

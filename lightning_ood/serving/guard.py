@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -32,7 +31,9 @@ from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted
+from lightning_ood.model.batches import cloned
 from lightning_ood.model.binding import layout_in
+from lightning_ood.model.extra import Arguments, ExtraScores
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import uncompiled
 from lightning_ood.model.layout import Layout, Pool
@@ -71,6 +72,7 @@ class GuardedModel(nn.Module):
         layer: Or the layer whose output it was fitted on; `""` is the model itself.
         pool: As the callback's, if that was a function, or for a suite fitted by hand.
         adapt: What the callback's `forward=` did to the model's output, if the suite reads that.
+        extra_scores: Those that the suite was fitted with, as a file holds no code.
         options: How to read `calibration_data`, as for `evaluate`.
     """
 
@@ -85,11 +87,13 @@ class GuardedModel(nn.Module):
         layer: str | None = None,
         pool: Pool | None = None,
         adapt: Callable[[Any], Any] | None = None,
+        extra_scores: ExtraScores | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         self._runtime = Runtime(model)
-        self._options = Options(hints=Hints(None, head, layer, pool), **options)
+        hints = Hints(None, head, layer, pool, extra_scores=extra_scores)
+        self._options = Options(hints=hints, **options)
         self.model = model = self._runtime.model
         self.suite = suite
         if calibration_data is not None:
@@ -100,7 +104,7 @@ class GuardedModel(nn.Module):
         layout = layout_in(model, self.suite, self._options.hints)
         if suite.provenance:
             _require_servable(layout, adapt)
-        self._reader = reader_for(model, self.suite, layout, pool, adapt)
+        self._reader = reader_for(self._runtime, self.suite, layout, hints, adapt)
         self._compiled = is_compiled(model)
         self._follow_model()
         self.eval()
@@ -142,8 +146,8 @@ class GuardedModel(nn.Module):
             options: As the callback's: `task`, `head`, `layer`, `pool`, `views`, `forward`,
                 `get_labels`, `ood_label`, `ignore_index`, `alpha`, `per_class`, `confidence`,
                 `tuning_data`,
-                `combiner`, `feature_importance`, `mc_dropout`, `max_reference_rows` and
-                `max_stream_rows`.
+                `combiner`, `feature_importance`, `mc_dropout`, `extra_scores`,
+                `max_reference_rows` and `max_stream_rows`.
         """
         engine = Engine(
             Runtime(model),
@@ -173,7 +177,8 @@ class GuardedModel(nn.Module):
             fitted = fitting.fit(engine, reference, reader)
             suite, reader, _ = calibrate(engine, fitted, held_out, reference, outliers)
         suite.provenance = fitting.provenance(engine, reader)
-        guard = cls(model, suite, pool=engine.options.hints.pool, adapt=adapt)
+        hints = engine.options.hints
+        guard = cls(model, suite, pool=hints.pool, adapt=adapt, extra_scores=hints.extra_scores)
         guard._options = replace(engine.options, reference_data=None, tuning_data=None)
         return guard
 
@@ -252,9 +257,15 @@ class GuardedModel(nn.Module):
     def _read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Fit, Rows]:
         args, kwargs = self._runtime.convert((args, kwargs))
         network, fit = self._reader.network, fit_of(self.suite)
+
+        def forward() -> Any:
+            # Further passes need the input as it came, and gradients one from outside inference.
+            given = cloned((args, kwargs)) if self._reader.probes else (args, kwargs)
+            return network(*given[0], **given[1])
+
         eagerly = self._compiled and not torch.compiler.is_compiling()
         with uncompiled if eagerly else nullcontext(), self._runtime.precision():
-            output, rows = self._reader.run(partial(network, *args, **kwargs), [args, kwargs])
+            output, rows = self._reader.run(forward, Arguments(args, kwargs))
         return output, fit, fit.conform(rows)
 
     def _verdicts(self, fit: Fit, rows: Rows) -> tuple[Scores, Tensor, Tensor]:

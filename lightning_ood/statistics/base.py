@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from copy import deepcopy
 from dataclasses import dataclass, fields
 from inspect import signature
 from typing import Any, Self
 
 import torch
 from lightning_utilities import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_ood.rows import Rows, Table
 
@@ -66,7 +67,11 @@ def takes_only_fields(kind: Any) -> bool:
 
 def moved(value: Any, device: torch.device | str) -> Any:
     """`value`, with every tensor in it on `device`. Statistics move in place."""
-    return apply_to_collection(value, (Tensor, Table, Statistic), lambda part: part.to(device))
+
+    def move(part: Any) -> Any:
+        return (deepcopy(part) if isinstance(part, nn.Module) else part).to(device)
+
+    return apply_to_collection(value, (Tensor, Table, Statistic, nn.Module), move)
 
 
 def require_room(size: int, what: str, way_out: str) -> None:

@@ -11,7 +11,7 @@ from lightning_ood.detectors import (
     Perplexity,
 )
 from lightning_ood.detectors.catalogue import resolve
-from lightning_ood.rows import INPUT, PERPLEXITY, TABLE_COLUMNS, Rows
+from lightning_ood.rows import INPUT, PERPLEXITY, PROBED, TABLE_COLUMNS, Rows
 from lightning_ood.statistics.sampling import SMALL_BANK
 
 # The influence of evidence of shift, where that of novelty has 1.
@@ -24,6 +24,7 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
     Args:
         input_leads: The input is a few measurements, which say more than the network keeps of them.
     """
+    rows = rows.replace(views={n: x for n, x in rows.views.items() if not n.startswith(PROBED)})
     novelty = rows.task.default_detectors(available)
     usable = [each for each in (*novelty, MutualInformation()) if not each.lacks(available)]
     shift: list[Detector] = []

@@ -1,14 +1,14 @@
 """From reference rows to fitted detectors."""
 
-from copy import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.detectors import Detector
-from lightning_ood.detectors.catalogue import require_needs
+from lightning_ood.detectors import Detector, ProbingDetector
+from lightning_ood.detectors.catalogue import require_needs, resolve
+from lightning_ood.detectors.probing import OF_THE_MODEL, ExtraScore
 from lightning_ood.functional.numerics import exact
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import Statistic
@@ -17,6 +17,7 @@ from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.defaults import default_detectors
 from lightning_ood.suite.detect import detect, per_row
 from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.own import as_on_rank_0, fitted_copy, is_own
 
 _MOST_EXACT_VALUES = 3_000_000
 
@@ -29,6 +30,8 @@ class Recipe(NamedTuple):
     rule: Combiner
     input_leads: bool = True
     """As `default_detectors` takes it."""
+    extra_scores: tuple[str, ...] = ()
+    """Their names. They come beside the detectors."""
 
 
 def choose(recipe: Recipe, rows: Rows, has_head: bool) -> list[Detector]:
@@ -39,10 +42,17 @@ def choose(recipe: Recipe, rows: Rows, has_head: bool) -> list[Detector]:
     if "logits" in available and rows.task.softmax:
         available.add("softmax")
     detectors = recipe.detectors or default_detectors(rows, available, recipe.input_leads)
+    if recipe.extra_scores:
+        detectors = resolve([*detectors, *(ExtraScore(name=name) for name in recipe.extra_scores)])
     for each in detectors:
-        if each.view is not None and each.view not in rows.views:
+        if isinstance(each, ProbingDetector) and not rows.views_in(str(each.view)):
+            raise ValueError(
+                f"The detector {each.name!r} needs the model itself, and not only its features. "
+                "Give it to `GuardedModel.fit` or `OODCallback`."
+            )
+        if each.view is not None and not rows.views_in(each.view):
             raise ValueError(f"{each.name!r} reads a view, so pass `views={{{each.view!r}: ...}}`.")
-        require_needs([each], available if each.view is None else available | {"features"})
+        require_needs([each], available | OF_THE_MODEL | rows.view(each.view).columns.keys())
     return detectors
 
 
@@ -91,7 +101,11 @@ def fit_reference(reference: Reference | None, recipe: Recipe, head: Head | None
     if reference is None:
         raise ValueError("There are no rows to fit on. Pass `features`, or `update` first.")
     with distributed.together():
-        return _fit(reference, recipe, head or reference.head)
+        fit = _fit(reference, recipe, head or reference.head)
+    if distributed.world_size() > 1 and (own := [*filter(is_own, fit.detectors.values())]):
+        # What they trained may differ, and with it the scores that the combiners learned from.
+        as_on_rank_0([*own, fit.combiner, *(fit.fallback or ())[:1]], fit.device)
+    return fit
 
 
 def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
@@ -115,7 +129,8 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
     if recipe.detectors is None:
         _shorten(detectors)
     example = example.with_logits(head).outputs()
-    viewed = {each.view: example.views[each.view] for each in detectors if each.view is not None}
+    parts = (example.views_in(each.view) for each in detectors if each.view is not None)
+    viewed = {name: view for each in parts for name, view in each.items()}
     own = [each for each in detectors if each.view is None]
     # Each pixel's scores are joined by their mean, which is far cheaper.
     rule = MeanOfScores() if example.task.dense else recipe.rule
@@ -162,9 +177,5 @@ def _fitted(detector: Detector, reference: Reference, head: Head | None) -> Dete
         name: reference.statistics[_place(detector, name, wish)]
         for name, wish in detector.statistics().items()
     }
-    detector = copy(detector)
-    detector.fit(**arguments, **({"head": head} if "head" in detector.needs else {}))
-    for name, value in vars(detector).items():
-        if isinstance(value, Tensor) and value.is_floating_point():
-            setattr(detector, name, value.to(reference.example.dtype))
-    return detector
+    arguments |= {"head": head} if "head" in detector.needs else {}
+    return fitted_copy(detector, arguments, reference.example)

@@ -12,15 +12,17 @@ from torch import Tensor
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.catalogue import BUILT_IN
 from lightning_ood.detectors.component import Component
+from lightning_ood.detectors.probing import ExtraScore
 from lightning_ood.rows import Head, Rows
 from lightning_ood.suite.combine import COMBINERS, Combiner
 from lightning_ood.suite.fit import Fit, Traits
+from lightning_ood.suite.own import restore_modules, without_modules
 from lightning_ood.suite.tuning import Nearness, Tuned
 from lightning_ood.tasks import Task
 
 C = TypeVar("C", bound=Component)
 
-_DETECTORS = BUILT_IN | {Nearness.default_name(): Nearness}
+_DETECTORS = BUILT_IN | {kind.default_name(): kind for kind in (Nearness, ExtraScore)}
 _COMBINERS = COMBINERS | {Tuned.default_name(): Tuned}
 
 OwnClasses = Iterable[Component | type[Component] | str]
@@ -86,7 +88,7 @@ def _kind(kind: type[Component]) -> str:
 
 
 def save_component(component: Component) -> SavedComponent:
-    state = component.state()
+    state = without_modules(component.state())
     if isinstance(component, Tuned):
         state["untuned"] = save_component(component.untuned)
     return {"kind": _kind(type(component)), "state": state}
@@ -100,7 +102,11 @@ def _load(saved: SavedComponent, built_in: Mapping[str, type[C]], own: OwnClasse
             f"The file holds {saved['state'].get('name', 'a combiner')!r} ({saved['kind']}), which "
             "is not built in, and a file never imports code. Pass its class in `detectors=[...]`."
         )
-    return kind.from_state(saved["state"])
+    component = kind.from_state(saved["state"])
+    name = saved["state"].get("name")
+    given = (x for x in own if type(x) is kind and getattr(x, "name", None) in (name, "", None))
+    restore_modules(component, next(given, None))
+    return component
 
 
 def load_detectors(saved: list[SavedComponent], own: OwnClasses) -> list[Detector]:

@@ -52,7 +52,7 @@ def serialised(tree: Mapping[str, Any], **metadata: str) -> bytes:
         if not isinstance(value, Tensor):
             raise ValueError(
                 f"A {type(value).__name__} cannot be saved. A detector's attributes must be "
-                "tensors, numbers, text, or lists of these."
+                "tensors, numbers, text, or lists of these; or a module on its own."
             )
         if id(value) not in tensors:  # Keeping the tensor keeps its id from being used again.
             tensors[id(value)], narrow[id(value)] = value, _narrowed(value)

@@ -1,0 +1,160 @@
+"""Detectors that take the model's gradients."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, logsigmoid
+
+from lightning_ood.checks import require_count, require_fraction, require_positive
+from lightning_ood.detectors.probing import ProbingDetector
+from lightning_ood.detectors.shaping import scaled_energy, share_ratio
+from lightning_ood.functional.numerics import count_below, largest, sort
+from lightning_ood.rows import Head, Rows
+from lightning_ood.statistics import FeatureBank, ForEachView, Statistic
+from lightning_ood.statistics.columns import BinCounts
+from lightning_ood.statistics.sampling import SMALL_BANK
+
+if TYPE_CHECKING:
+    from lightning_ood.model.passes import Pass
+
+_LEAST_STATE = 1e-6
+
+
+@dataclass(eq=False)
+class ODIN(ProbingDetector):
+    """Minus the top tempered probability, after a step that raises it (arXiv:1706.02690).
+
+    Attributes:
+        step: How far each value of the input moves.
+        deviation: What the input was divided by before the model got it, which divides the step
+            too: one number, or one for each channel.
+    """
+
+    temperature: float = 1000.0
+    step: float = 0.0014
+    deviation: Any = 1.0  # Hydra refuses a union with a list.
+
+    needs = ("softmax", "input", "gradients")
+
+    def __post_init__(self) -> None:
+        require_positive(self.temperature, "temperature")
+        given = torch.as_tensor(self.deviation, dtype=torch.float64)
+        require_positive(float(given.min()), "deviation")
+        self.deviation = given.tolist()
+
+    def probe(self, run: "Pass") -> Tensor:
+        rows, x = run.rows, run.input
+        loss = cross_entropy(rows.logits / self.temperature, rows.predicted, reduction="none")
+        # Only the sign counts, and at this size the gradient survives half precision.
+        slopes = run.input_gradient(loss * self.temperature)
+        steps = self.step / x.new_tensor(self.deviation).view(-1, *[1] * (x.ndim - 2))
+        logits = run.again(x - steps * slopes.sign()).logits
+        return -(logits / self.temperature).softmax(1).amax(1)
+
+
+@dataclass(eq=False)
+class AdaSCALE(ProbingDetector):
+    """`SCALE` at a quantile that falls as a row's top activations get unsteady (arXiv:2503.08023).
+
+    Attributes:
+        lower: The quantile for the least steady rows.
+        upper: That for the steadiest.
+        share: Of the input's values, which move: those with the smallest gradient.
+        step: How far they move.
+    """
+
+    lower: float = 0.75
+    upper: float = 0.85
+    share: float = 0.05
+    step: float = 0.5
+
+    name = "adascale"
+    needs = ("features", "head", "softmax", "input", "gradients")
+
+    def __post_init__(self) -> None:
+        require_fraction(self.share, "share")
+        if not 0 <= self.lower <= self.upper <= 1:
+            raise ValueError(
+                f"`lower` and `upper` must be rising fractions, found {self.lower}, {self.upper}."
+            )
+
+    def probe(self, run: "Pass") -> dict[str, Tensor]:
+        slopes, before = run.input_gradient(run.rows.logits.amax(1)), run.rows.features.detach()
+        steps = self.step * slopes.sign() * self._flattest(slopes, run.real_input)
+        after = run.again(run.input + steps).features
+        top = before.topk(max(1, before.shape[1] // 20)).indices
+        shifts = (after - before).gather(1, top[:, : max(1, before.shape[1] // 100)])
+        return {"unrest": 10 * shifts.abs().sum(1) + after.gather(1, top).relu().sum(1)}
+
+    def _flattest(self, slopes: Tensor, real: Tensor) -> Tensor:
+        sizes = slopes.abs().where(real, torch.inf).flatten(1)
+        counts = (self.share * real.flatten(1).sum(1, keepdim=True).double()).long().clamp_min(1)
+        return (sizes <= sort(sizes).gather(1, counts - 1)).view(slopes.shape)
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"banks": ForEachView(FeatureBank(SMALL_BANK))}
+
+    def fit(self, banks: ForEachView[FeatureBank], head: Head) -> None:
+        self.usual, self.bias = sort(banks.parts["unrest"].features()[:, 0]), head.bias
+
+    def score(self, rows: Rows) -> Tensor:
+        positive, width = rows.features.relu(), rows.features.shape[1]
+        steadiness = count_below(-self.usual.flip(0), -rows.views["unrest"][:, 0]).double()
+        quantiles = self.lower + (self.upper - self.lower) * steadiness / len(self.usual)
+        counts = (width - (width * quantiles).round()).clamp_min(1)
+        top = largest(positive, max(1, width - round(width * self.lower))).sort(descending=True)
+        kept = top.values * (torch.arange(top.values.shape[1]).to(counts) < counts[:, None])
+        return scaled_energy(rows, self.bias, share_ratio(positive, kept))
+
+
+@dataclass(eq=False)
+class NAC(ProbingDetector):
+    """Minus how well the reference covers the states of each layer's units (arXiv:2306.02879).
+
+    Attributes:
+        steepness: Of the sigmoid that makes a state of an activation times its gradient.
+        bins: Of each unit's states. They narrow geometrically towards 0 and 1.
+        coverage: The share of the reference rows from which a bin counts as fully covered.
+    """
+
+    steepness: float = 100.0
+    bins: int = 50
+    coverage: float = 0.05
+
+    needs = ("softmax", "maps", "gradients")
+
+    def __post_init__(self) -> None:
+        require_positive(self.steepness, "steepness")
+        require_fraction(self.coverage, "coverage", closed=False)
+        require_count(self.bins, "bins", 2)
+        if self.bins % 2:
+            raise ValueError(f"`bins` must be even, found {self.bins}.")
+
+    def probe(self, run: "Pass") -> dict[str, Tensor]:
+        slopes = run.map_gradients(-run.rows.logits.log_softmax(1).mean(1))
+        return {
+            name: self._bin((values * slopes[name]).sum(2) / run.positions(name))
+            for name, values in run.maps.items()
+        }
+
+    def _bin(self, products: Tensor) -> Tensor:
+        """By the log of a state's distance from the nearer of 0 and 1, which keeps its digits."""
+        half, depth = self.bins // 2, logsigmoid(-self.steepness * products.abs()) + math.log(2)
+        outwards = (half * depth / math.log(2 * _LEAST_STATE)).floor().clamp(0, half - 1)
+        return torch.where(products > 0, half + outwards, half - 1 - outwards).nan_to_num(0)
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"states": ForEachView(BinCounts(self.bins))}
+
+    def fit(self, states: ForEachView[BinCounts]) -> None:
+        self.covered = {
+            name: (each.counts / (self.coverage * each.counts[:, 0].sum().double())).clamp_max(1)
+            for name, each in states.parts.items()
+        }
+
+    def score(self, rows: Rows) -> Tensor:
+        layers = [each.gather(0, rows.views[n].long()).mean(1) for n, each in self.covered.items()]
+        return -torch.stack(layers).sum(0)

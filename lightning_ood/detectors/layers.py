@@ -1,0 +1,153 @@
+"""Detectors that read several layers, or a whole feature map."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_ood.checks import require_count
+from lightning_ood.detectors.gaussian import Mahalanobis
+from lightning_ood.detectors.probing import ProbingDetector
+from lightning_ood.functional.gaussian import JITTER
+from lightning_ood.functional.numerics import tiles
+from lightning_ood.rows import Rows
+from lightning_ood.statistics import ForEachView, Moments, Statistic
+from lightning_ood.statistics.columns import ClassExtremes
+
+if TYPE_CHECKING:
+    from lightning_ood.model.passes import Pass
+
+_CACHED_VALUES = 2**17
+_SQUARINGS = 14
+
+
+@dataclass(eq=False, kw_only=True)
+class MultiMahalanobis(ProbingDetector):
+    """The sum over layers of the squared `Mahalanobis` distance (arXiv:1807.03888)."""
+
+    shrinkage: float = 0.0
+    jitter: float = JITTER
+    evidence: Literal["novelty", "shift"] | None = "shift"
+
+    needs = ("views",)
+
+    def __post_init__(self) -> None:
+        Mahalanobis(self.shrinkage, self.jitter)  # It checks them.
+
+    def probe(self, run: "Pass") -> dict[str, Tensor]:
+        return run.rows.views
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"moments": ForEachView(Moments(spread="pooled"))}
+
+    def fit(self, moments: ForEachView[Moments]) -> None:
+        self.gaussians = {}
+        for name, part in moments.parts.items():
+            (gaussian := Mahalanobis(self.shrinkage, self.jitter)).fit(part)
+            self.gaussians[name] = gaussian.state()
+
+    def score(self, rows: Rows) -> Tensor:
+        layers = [Mahalanobis.from_state(x).score(rows.view(n)) for n, x in self.gaussians.items()]
+        return torch.stack(layers).square().sum(0)
+
+
+@dataclass(eq=False, kw_only=True)
+class Gram(ProbingDetector):
+    """How far Gram matrices' row sums overshoot the predicted class's range (arXiv:1912.12510).
+
+    Each layer counts relative to the reference rows' mean overshoot, were each of them left out.
+
+    Attributes:
+        powers: The feature maps are raised to each power up to this one.
+    """
+
+    powers: int = 5
+    evidence: Literal["novelty", "shift"] | None = "shift"
+
+    needs = ("softmax", "maps")
+
+    def __post_init__(self) -> None:
+        require_count(self.powers, "powers")
+
+    def probe(self, run: "Pass") -> dict[str, Tensor]:
+        def in_tiles(maps: Tensor) -> Tensor:
+            parts = tiles(
+                len(maps), maps.shape[1:].numel(), _CACHED_VALUES if maps.is_cpu else 2**28
+            )
+            return torch.cat([self._row_sums(maps[tile]) for tile in parts])
+
+        return {name: in_tiles(maps) for name, maps in run.maps.items()}
+
+    def _row_sums(self, maps: Tensor) -> Tensor:
+        """Those of `F F'` are `F` times its column sums, so no matrix is made."""
+        # At most 1 in size, as the tenth power of a large activation would overflow.
+        scale = torch.maximum(maps.amax((1, 2)), -maps.amin((1, 2))).clamp_min(1e-12)[:, None]
+        raised = maps = maps / scale[..., None]
+        roots = []
+        for power in range(1, self.powers + 1):
+            raised = raised * maps if power > 1 else maps
+            sums = (raised * raised.sum(1, keepdim=True)).sum(2)
+            roots.append(sums.abs().pow(1 / power).copysign(sums))
+        return torch.cat(roots, 1) * scale.square()
+
+    def statistics(self) -> dict[str, Statistic]:
+        return {"extremes": ForEachView(ClassExtremes())}
+
+    def fit(self, extremes: ForEachView[ClassExtremes]) -> None:
+        self.bounds, self.usual = {}, {}
+        for name, part in extremes.parts.items():
+            first, second = part.first, part.second.where(part.second.isfinite(), part.first)
+            # Left out, only the row that holds a record would have overshot.
+            self.usual[name] = float(_overshoot(first, second).sum()) / part.count or 1.0
+            # A class without rows has the range of all.
+            self.bounds[name] = first.where(first.isfinite(), first.amax(0))
+
+    def score(self, rows: Rows) -> Tensor:
+        layers = [
+            _overshoot(ClassExtremes.both_ways(rows.views[name]), bounds[rows.predicted])
+            / self.usual[name]
+            for name, bounds in self.bounds.items()
+        ]
+        return torch.stack(layers).sum(0)
+
+
+def _overshoot(values: Tensor, bounds: Tensor) -> Tensor:
+    return (values - bounds).relu_().div_(bounds.abs() + 1e-6).sum(1)
+
+
+class RankFeat(ProbingDetector):
+    """The energy, after the last map has lost its top singular component (arXiv:2209.08590)."""
+
+    name = "rankfeat"
+    needs = ("logits", "maps")
+
+    def choose_layers(self, stages: list[str], maps: list[str]) -> list[str]:
+        return maps[-1:]
+
+    def probe(self, run: "Pass") -> Tensor:
+        maps = run.maps
+        if not maps or any(run.is_flat(name) for name in maps):
+            raise ValueError(
+                f"{self.name!r} needs a layer that returns a feature map or a sequence, and "
+                f"{list(maps) or 'the model'} has only one vector for each row."
+            )
+        rows = run.again(maps={name: _without_top_component(x) for name, x in maps.items()})
+        return rows.task.energy(rows.logits)
+
+
+def _without_top_component(maps: Tensor) -> Tensor:
+    """Squaring the smaller Gram matrix over and over leaves the projector on its top vector.
+
+    That is several times faster than an SVD, and a row that is not finite spoils no other.
+    """
+    if maps.shape[1] < maps.shape[2]:
+        return _without_top_component(maps.mT).mT
+
+    def unit_trace(squares: Tensor) -> Tensor:
+        return squares / squares.diagonal(0, 1, 2).sum(1).clamp_min(1e-30)[:, None, None]
+
+    projector = unit_trace(maps.mT @ maps)
+    for _ in range(_SQUARINGS):
+        projector = unit_trace(projector @ projector)
+    return maps.baddbmm(maps, projector, alpha=-1)

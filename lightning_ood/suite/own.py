@@ -1,0 +1,95 @@
+"""What users' own detectors may do: train in `fit`, and keep modules."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from copy import copy, deepcopy
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_ood import distributed
+from lightning_ood.detectors import Detector
+from lightning_ood.detectors.component import Component
+from lightning_ood.rows import Rows
+from lightning_ood.statistics.base import moved
+
+_WEIGHTS = "$weights"
+
+
+def is_own(component: Component) -> bool:
+    return not type(component).__module__.startswith("lightning_ood.")
+
+
+def fitted_copy(detector: Detector, arguments: dict[str, Any], like: Rows) -> Detector:
+    """Frozen, and in the rows' precision."""
+
+    def cast(value: Tensor) -> Tensor:
+        return value.detach().to(like.dtype) if value.is_floating_point() else value
+
+    trains = is_own(detector)
+    detector = deepcopy(detector).to(like.device) if trains else copy(detector)
+    with _training(like.device) if trains else nullcontext():
+        detector.fit(**arguments)
+    for name, value in vars(detector).items():
+        if isinstance(value, Tensor | dict):
+            setattr(detector, name, apply_to_collection(value, Tensor, cast))
+    apply_to_collection(vars(detector), nn.Module, lambda x: _frozen(x.to(like.device, like.dtype)))
+    return detector
+
+
+def _frozen(module: nn.Module) -> nn.Module:
+    module.zero_grad()
+    return module.eval().requires_grad_(False)
+
+
+@contextmanager
+def _training(device: torch.device) -> Iterator[None]:
+    """With gradients, and with the same random numbers in every fit, which no one else draws."""
+    others = [] if device.type == "cpu" else [device]
+    kind = device.type if others else "cuda"
+    with torch.enable_grad(), torch.random.fork_rng(others, device_type=kind):
+        torch.default_generator.manual_seed(0)
+        if others:
+            torch.get_device_module(device).manual_seed(0)
+        yield
+
+
+def without_modules(state: dict[str, Any]) -> dict[str, Any]:
+    """With each module's weights in its place."""
+    modules = {name: each for name, each in state.items() if isinstance(each, nn.Module)}
+    return state | {name: {_WEIGHTS: dict(each.state_dict())} for name, each in modules.items()}
+
+
+def restore_modules(component: Component, given: Component | None = None) -> None:
+    """Turn such weights into modules again: those that `build` makes, or copies of `given`'s."""
+    state = dict(vars(component))
+    saved = {n: x[_WEIGHTS] for n, x in state.items() if isinstance(x, dict) and _WEIGHTS in x}
+    if not saved:
+        return
+    lent = {name: getattr(given, name, None) for name in saved}
+    vars(component).update({n: deepcopy(x) for n, x in lent.items() if isinstance(x, nn.Module)})
+    if not all(isinstance(each, nn.Module) for each in lent.values()):
+        with _training(torch.device("cpu")):
+            component.build()
+    for name, weights in saved.items():
+        if not isinstance(module := getattr(component, name), nn.Module):
+            raise ValueError(
+                f"`{type(component).__name__}.{name}` is a module, and a file holds only its "
+                "weights. Make it in the method `build`, which loading calls; or, if it is an "
+                "option, pass an instance that has it in `detectors=[...]`."
+            )
+        module.load_state_dict(weights, assign=True)
+        state[name] = _frozen(module)
+    vars(component).update(state)
+
+
+def as_on_rank_0(components: Sequence[Component], device: torch.device) -> None:
+    """Every rank must call this. Functions stay as they are, since they may not be picklable."""
+    states = (without_modules(vars(each)) for each in components)
+    own = [{name: x for name, x in each.items() if not callable(x)} for each in states]
+    for component, state in zip(components, distributed.from_rank(moved(own, "cpu")), strict=True):
+        before = copy(component)
+        vars(component).update(moved(state, device))
+        restore_modules(component, before)
