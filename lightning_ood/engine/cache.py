@@ -151,7 +151,7 @@ class FitCache:
         options = self._options
         foreign = not suite.provenance or suite.provenance["token"] != self._token
         if layout := saved_layout(suite):
-            reader = engine.reader(layout)
+            reader = engine.reader(layout, fit_of(suite).detectors.values())
         else:
             reader = reader_by_hand(engine, suite, data.evaluated()[0])
             suite.provenance = provenance(engine, reader, self._token)

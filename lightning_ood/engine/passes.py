@@ -1,7 +1,7 @@
 """Running the model on a batch."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ood import distributed
+from lightning_ood.detectors import Detector
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.runtime import Runtime
@@ -22,9 +23,10 @@ from lightning_ood.model.batches import (
     usual_targets,
 )
 from lightning_ood.model.call import Call, labels_by, network_of
-from lightning_ood.model.discovery import discover
+from lightning_ood.model.discovery import discover, label_paths
 from lightning_ood.model.hooks import submodules
 from lightning_ood.model.layout import Layout
+from lightning_ood.model.probes import Probes, settle
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.step import Lesson, Way
 from lightning_ood.model.weights import Fingerprint, fingerprint
@@ -64,8 +66,12 @@ class Engine(NamedTuple):
     def forward_of(self, reader: Reader, batch: Any) -> Callable[[], Any]:
         return partial(self.forward, reader.network, reader.layout.call, batch)
 
-    def reader(self, layout: Layout) -> Reader:
-        return Reader(self.runtime.model, layout, self.options.hints.pool)
+    def reader(self, layout: Layout, detectors: Iterable[Detector] | None = None) -> Reader:
+        """With the probes of a saved suite's `detectors`, or else of those in the options."""
+        hints = self.options.hints
+        probing = hints.probing if detectors is None else detectors
+        probes = Probes(layout, probing, hints.extra_scores, self.runtime.precision)
+        return Reader(self.runtime.model, layout, hints.pool, probes=probes)
 
     def read(self, reader: Reader, batch: Any) -> Rows:
         rows = reader.run(self.forward_of(reader, batch), batch)[1]
@@ -109,6 +115,9 @@ class Engine(NamedTuple):
         if way.call is not None:
             layout.called, layout.call = way.module, way.call
         layout.targets, layout.targets_agree = place, self.lessons.targets_agree
+        if layout.probes or layout.extra_scores:
+            reader = self.reader(layout)
+            settle(reader, partial(run, batch), batch, label_paths(reader.task, batch, get_labels))
         return layout
 
     def probe_source(self, source: Source, task: str | None = None) -> Reader:

@@ -92,6 +92,8 @@ def renamed(layout: Layout, rename: Callable[[str], str | None]) -> Layout:
         source=None if layout.source is None else rename(layout.source),
         entries=[found for found in map(rename, layout.entries) if found is not None],
         views={key: replace(v, module=new(v.module)) for key, v in layout.views.items()},
+        layers={key: replace(v, module=new(v.module)) for key, v in layout.layers.items()},
+        inputs=[replace(v, module=n) for v in layout.inputs if (n := rename(v.module)) is not None],
         padding=moved(layout.padding),
         called=rename(layout.called) or "",
     )

@@ -79,7 +79,7 @@ def discover(
         if layout.task != Generic.name:
             raise
         task, prediction, predicted = TASKS[Generic.name], None, None
-    labels = _label_paths(task, batch, get_labels)
+    labels = label_paths(task, batch, get_labels)
     _require_blind(trace, predicted, labels)
     # Under `forward=` too, since the guard has to call the same copy.
     ran = (name for name in layout.route if trace.calls[name])
@@ -113,7 +113,7 @@ def _rows(trace: Trace, batch: Any) -> int:
     return trace.listed or (sizes.pop() if agrees else rows_in(batch))
 
 
-def _label_paths(task: Task, batch: Any, get_labels: Callable[[Any], Any] | None) -> frozenset[str]:
+def label_paths(task: Task, batch: Any, get_labels: Callable[[Any], Any] | None) -> frozenset[str]:
     """None if the model learns from its input alone."""
     find: Callable[[Any], Any] = partial(task.find_targets, get_labels=get_labels)
     if task.name == Generic.name:  # It makes no use of most targets, which are labels all the same.
