@@ -1,7 +1,4 @@
-"""From the best checkpoint to ONNX Runtime, with a monitor that notices a camera losing focus.
-
-Needs onnxscript and onnxruntime.
-"""
+"""From the best checkpoint to ONNX Runtime, with a monitor that notices a camera losing focus."""
 
 import digits
 import lightning as L

@@ -29,6 +29,7 @@ def test_validation_logging():
 def test_serve():
     output = run("serve")
     assert numbers(output, "digits 0-5")[0] < 12 < 50 < numbers(output, "digits 6-9")[0]
+    assert 150 <= int(re.search(r"Alarm at frame (\d+)", output)[1]) < 180
 
 
 def test_mnist(data):

@@ -3,10 +3,12 @@
 import lightning as L
 import pytest
 import torch
+from scipy.ndimage import gaussian_filter
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ood import DetectorSuite, GuardedModel, OODCallback
+from lightning_ood.model.pooling import describe_image
 from tests.networks import Wrapper, assert_close, assert_features, body, run
 from tests.support import trainer
 
@@ -98,3 +100,14 @@ def test_a_mask_of_either_kind_keeps_padding_out(name, marks_real):
         ood.scores["id"]["mahalanobis"],
         DetectorSuite(["mahalanobis"]).fit(pooled).score(pooled)["mahalanobis"],
     )
+
+
+def test_the_bands_of_a_large_image_show_the_texture_of_all_of_it():
+    noise = torch.randn(4, 3, 225, 160, generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(gaussian_filter(noise, (0, 0, 1, 0.5))) + torch.arange(3.0)[:, None, None]
+    grey = images.mean(1)
+    steps = [grey.diff(order, axis).flatten(1) for axis in (1, 2) for order in (1, 2, 3)]
+    sizes = [grey.flatten(1).std(1), *(each.square().mean(1).sqrt() for each in steps)]
+    sizes += [each.abs().mean(1) for each in steps]
+    expected = torch.cat([images.mean((2, 3)), torch.stack(sizes, 1).log()], 1)
+    torch.testing.assert_close(describe_image(images), expected, atol=0.06, rtol=0)
