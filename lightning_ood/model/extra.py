@@ -5,7 +5,8 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
-from types import CodeType
+from inspect import getclosurevars
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -92,19 +93,21 @@ def digest_of(function: Callable) -> str:
     return hashlib.sha256(repr(_described(function)).encode()).hexdigest()[:16]
 
 
-def _described(value: Any, depth: int = 4) -> Any:
+def _described(value: Any, depth: int = 5) -> Any:
+    """Of a list or any other thing that may change as the function runs, only the type."""
     if isinstance(value, str | int | float | None):
         return value
-    if not depth:
-        return None
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple):
         return [_described(each, depth) for each in value]
-    parts: list[Any] = []
+    parts: tuple = ()
     if isinstance(value, CodeType):
-        parts = [value.co_code.hex(), value.co_names, value.co_consts]
+        parts = value.co_code.hex(), value.co_names, value.co_consts
     elif isinstance(value, partial):
-        parts = [value.func, value.args, sorted(value.keywords.items())]
-    elif hasattr(value, "__code__"):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts = [value.__code__, value.__defaults__, cells]
-    return [type(value).__name__, _described(parts, depth - 1)]
+        parts = value.func, value.args, *sorted(value.keywords.items())
+    elif isinstance(value, FunctionType | MethodType):
+        function: Any = value
+        bound = (function.__kwdefaults__ or {}) | dict(getclosurevars(value).nonlocals)
+        parts = function.__code__, function.__defaults__, *bound.values()
+    elif callable(value) and isinstance(call := type(value).__call__, FunctionType):
+        parts = (call,)
+    return type(value).__name__, _described(parts, depth - 1) if depth else None

@@ -69,8 +69,8 @@ class Probes:
         if torch.compiler.is_compiling():
             names = [*(each.name for each in self.detectors), *self._functions]
             raise ValueError(
-                f"{names} run code of their own around the model, so this guard cannot be exported "
-                "or compiled. Call it as it is, or fit one without them."
+                f"{names} run code of their own around the model, so this guard cannot be "
+                "exported. Call it as it is, or fit one without them."
             )
         wants_graph, found = torch.is_grad_enabled(), dict[str, Any]()
         with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):

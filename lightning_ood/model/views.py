@@ -75,7 +75,12 @@ def _locate_probe(
         usable = _usable_steps(layout, trace, rows, with_features=True)
         if usable and (not stages or usable[-1][0].depth > stages[-1].depth):
             stages.append(usable[-1][0])
-        maps = [s.name for s, view in usable if s.shape.numel() > rows * _width(s, view, rows, 0)]
+        maps = [
+            step.name
+            for step, view in usable
+            if step.shape.numel() > rows * _width(step, view, rows, None)
+            and not _is_spent(trace, step)
+        ]
         layers = detector.choose_layers([step.name for step in stages], maps)
     if INPUT in layers and "maps" in detector.needs:
         raise ValueError(f"{name!r} reads layers' whole outputs, and {INPUT!r} is no layer.")
@@ -83,6 +88,12 @@ def _locate_probe(
     for layer in layers:
         view = given if layer == INPUT else _named_view(trace, rows, layer)
         layout.layers[layer] = _required(view, layer)
+
+
+def _is_spent(trace: Trace, step: Step) -> bool:
+    """Whether layers have read its tensor already, as BERT's pooler has when BERT returns it."""
+    # One tensor has one weak reference, which outlives it.
+    return any(each.tensor is step.tensor and each.depth < step.depth for each in trace.steps)
 
 
 def _changeable_inputs(layout: Layout, trace: Trace, rows: int, detector: str) -> list[View]:

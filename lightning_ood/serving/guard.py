@@ -59,7 +59,8 @@ class GuardedModel(nn.Module):
     """`guard(x)` gives the model's output, each row's p-value, and whether it is OOD.
 
     It puts the model in eval mode. Threads may share it, and `torch.compile`, `torch.export` and
-    `torch.onnx.export` take it as one graph. A row whose features are not finite is flagged.
+    `torch.onnx.export` take it as one graph, unless it has probes or extra scores. A row whose
+    features are not finite is flagged.
 
     Args:
         model: With the weights that the suite was fitted on, in any precision. It may also be the
@@ -105,7 +106,7 @@ class GuardedModel(nn.Module):
         if suite.provenance:
             _require_servable(layout, adapt)
         self._reader = reader_for(self._runtime, self.suite, layout, hints, adapt)
-        self._compiled = is_compiled(model)
+        self._compiled, self._has_probes = is_compiled(model), bool(self._reader.probes)
         self._follow_model()
         self.eval()
 
@@ -221,7 +222,8 @@ class GuardedModel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Guarded:
         self._require_ready()
         if torch.compiler.is_dynamo_compiling():
-            return Guarded(*traced_as_in_export(_judge)(self, self._mark, args, kwargs))
+            wrap = torch.compiler.disable if self._has_probes else traced_as_in_export
+            return Guarded(*wrap(_judge)(self, self._mark, args, kwargs))
         judged: Any = _judge(self, self._mark, args, kwargs)
         # An exported file that named our tuple could not be loaded without this library.
         return judged if torch.compiler.is_exporting() else Guarded(*judged)
@@ -260,7 +262,7 @@ class GuardedModel(nn.Module):
 
         def forward() -> Any:
             # Further passes need the input as it came, and gradients one from outside inference.
-            given = cloned((args, kwargs)) if self._reader.probes else (args, kwargs)
+            given = cloned((args, kwargs)) if self._has_probes else (args, kwargs)
             return network(*given[0], **given[1])
 
         eagerly = self._compiled and not torch.compiler.is_compiling()

@@ -29,14 +29,21 @@ def fitted_copy(detector: Detector, arguments: dict[str, Any], like: Rows) -> De
         return value.detach().to(like.dtype) if value.is_floating_point() else value
 
     trains = is_own(detector)
-    detector = deepcopy(detector).to(like.device) if trains else copy(detector)
+    detector = deepcopy(detector) if trains else copy(detector)
+    for module in _modules(vars(detector)).values():
+        module.to(like.device, like.dtype)
     with _training(like.device) if trains else nullcontext():
         detector.fit(**arguments)
     for name, value in vars(detector).items():
         if isinstance(value, Tensor | dict):
-            setattr(detector, name, apply_to_collection(value, Tensor, cast))
-    apply_to_collection(vars(detector), nn.Module, lambda x: _frozen(x.to(like.device, like.dtype)))
+            setattr(detector, name, apply_to_collection(value, Tensor, cast, allow_frozen=True))
+    for module in _modules(vars(detector)).values():
+        _frozen(module.to(like.device, like.dtype))
     return detector
+
+
+def _modules(state: dict[str, Any]) -> dict[str, nn.Module]:
+    return {name: each for name, each in state.items() if isinstance(each, nn.Module)}
 
 
 def _frozen(module: nn.Module) -> nn.Module:
@@ -58,8 +65,7 @@ def _training(device: torch.device) -> Iterator[None]:
 
 def without_modules(state: dict[str, Any]) -> dict[str, Any]:
     """With each module's weights in its place."""
-    modules = {name: each for name, each in state.items() if isinstance(each, nn.Module)}
-    return state | {name: {_WEIGHTS: dict(each.state_dict())} for name, each in modules.items()}
+    return state | {name: {_WEIGHTS: dict(x.state_dict())} for name, x in _modules(state).items()}
 
 
 def restore_modules(component: Component, given: Component | None = None) -> None:
@@ -68,9 +74,9 @@ def restore_modules(component: Component, given: Component | None = None) -> Non
     saved = {n: x[_WEIGHTS] for n, x in state.items() if isinstance(x, dict) and _WEIGHTS in x}
     if not saved:
         return
-    lent = {name: getattr(given, name, None) for name in saved}
-    vars(component).update({n: deepcopy(x) for n, x in lent.items() if isinstance(x, nn.Module)})
-    if not all(isinstance(each, nn.Module) for each in lent.values()):
+    lent = _modules({name: getattr(given, name, None) for name in saved})
+    vars(component).update(deepcopy(lent))
+    if len(lent) < len(saved):
         with _training(torch.device("cpu")):
             component.build()
     for name, weights in saved.items():

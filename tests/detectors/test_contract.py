@@ -1,12 +1,12 @@
 import pytest
 
 from lightning_ood import DetectorSuite
-from lightning_ood.detectors import CATALOGUE
+from lightning_ood.detectors import CATALOGUE, PROBING
 from lightning_ood.testing import check_detector
 from tests.detectors.samples import NearestMean, Y, Z
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", CATALOGUE | PROBING)
 def test_meets_the_contract(name):
     check_detector(name)
 
