@@ -184,3 +184,8 @@ def require_choice(value: object, name: str, choices: Collection[str]) -> None:
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         listed = ", ".join(map(repr, list(choices)[:40])) + (", ..." if len(choices) > 40 else "")
         raise ValueError(f"`{name}` cannot be {value!r}.{hint} The choices are {listed}.")
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are slow to import or that two packages each have."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)

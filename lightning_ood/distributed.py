@@ -1,15 +1,18 @@
 """The exchanges between ranks. Every rank must make the same calls in the same order.
 
-Only `gathered` costs a rank more as ranks are added, so it is for small values.
+Only `gathered` and `poll` cost a rank more as ranks are added, so they are for small values.
+
+Under tensor parallelism, ranks that have the same rows count as one. `from_rank` and `together`
+still reach them all.
 """
 
 import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,32 +20,63 @@ from torch import Tensor
 
 from lightning_ood.statistics.base import Statistic, moved
 
+if TYPE_CHECKING:
+    from lightning_ood.engine.lockstep import Lockstep
+
 T = TypeVar("T")
 S = TypeVar("S", bound=Statistic)
 
 
 _alone = ContextVar("alone", default=False)
 _group: ContextVar[Any] = ContextVar("group", default=None)
+lockstep: ContextVar["Lockstep | None"] = ContextVar("lockstep", default=None)
+"""That which holds now, for a sharded model."""
+
+
+class AbandonedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("Another rank has failed, or has left this work.")
 
 
 @contextmanager
-def alone(holds: bool = True) -> Iterator[None]:
+def setting(variable: ContextVar, value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def alone(holds: bool = True) -> AbstractContextManager[None]:
     """Act as the only rank, whatever process group an earlier job has left open."""
-    token = _alone.set(holds or _alone.get())
-    try:
-        yield
-    finally:
-        _alone.reset(token)
+    return setting(_alone, holds or _alone.get())
+
+
+def among(group: Any) -> AbstractContextManager[None]:
+    """Act as if the ranks of this process group were all, numbered from 0. None changes nothing."""
+    return setting(_group, _group.get() if group is None else group)
+
+
+def meet(failed: bool = False) -> None:
+    """Before any exchange. In lockstep, other ranks may still need this one's shards."""
+    if (held := lockstep.get()) is not None:
+        held.wait(failed)
 
 
 @contextmanager
-def among(group: Any) -> Iterator[None]:
-    """Act as if the ranks of this process group were all, numbered from 0. None changes nothing."""
-    token = _group.set(_group.get() if group is None else group)
-    try:
+def everyone() -> Iterator[None]:
+    """Count tensor-parallel ranks too, for exchanges at which all ranks are known to have met."""
+    if lockstep.get() is None:
         yield
-    finally:
-        _group.reset(token)
+        return
+    with setting(lockstep, None), setting(_group, None), setting(_alone, False):
+        yield
+
+
+def is_first() -> bool:
+    """Whether this is the one rank that reads and writes files."""
+    with everyone():
+        return rank() == 0
 
 
 def world_size() -> int:
@@ -64,6 +98,7 @@ def least(number: int) -> int:
     """The smallest of all ranks' numbers."""
     if world_size() == 1:
         return number
+    meet()
     with torch.inference_mode(False):  # gloo's own threads write the result.
         box = torch.tensor([number], device=_wire())
         dist.all_reduce(box, dist.ReduceOp.MIN, _group.get())
@@ -78,6 +113,7 @@ def gathered(value: T, device: torch.device | str = "cpu") -> list[T]:
     """Every rank's `value`, in rank order, on `device`. Any type or shape will do, None too."""
     if world_size() == 1:
         return [moved(value, device)]
+    meet()
     values: list[Any] = [None] * world_size()
     own = moved(value, "cpu")
     with torch.inference_mode(False):
@@ -88,10 +124,39 @@ def gathered(value: T, device: torch.device | str = "cpu") -> list[T]:
 def from_rank(value: T, source: int = 0) -> T:
     """The `value` of rank `source`, which should hold no tensor on a GPU."""
     box = [value]
-    if world_size() > 1:
-        with torch.inference_mode(False):
+    meet()
+    with everyone(), torch.inference_mode(False):
+        if world_size() > 1:
             dist.broadcast_object_list(box, group=_group.get(), group_src=source)
     return box[0]
+
+
+def tensor_from_first(tensor: Tensor | None) -> Tensor:
+    """Rank 0's, on the CPU, without the copies that pickling would make."""
+    is_plain = tensor is not None and tensor.layout == torch.strided and not tensor.is_quantized
+    told: Any = from_rank(
+        (tensor.shape, tensor.dtype) if tensor is not None and is_plain else tensor
+    )
+    if isinstance(told, Tensor):
+        return told
+    shape, dtype = told
+    with everyone(), torch.inference_mode(False):
+        if world_size() == 1 and tensor is not None:
+            return tensor
+        box = torch.empty(shape, dtype=dtype) if tensor is None else tensor.detach()
+        box = box.to(_wire()).contiguous()
+        if box.numel():  # Backends know few types.
+            dist.broadcast(box.view(-1).view(torch.uint8), group=_group.get(), group_src=0)
+    return box.cpu()
+
+
+def poll(*numbers: float) -> list[list[float]]:
+    """Every rank's numbers. This is the exchange by which ranks in lockstep meet."""
+    with everyone(), torch.inference_mode(False):
+        own = torch.tensor(numbers, dtype=torch.float64, device=_wire())
+        table = own.new_empty(world_size(), len(numbers))
+        dist.all_gather(list(table), own)
+    return table.tolist()
 
 
 def reduced(value: T, join: Callable[[Any, Any], Any], device: torch.device | str = "cpu") -> T:
@@ -187,11 +252,21 @@ def together() -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    if (source := least(world_size() if failure is None else rank())) < world_size():
+    meet(failure is not None)
+    if (raised := shared_error(failure) or failure) is not None:
+        raise raised
+
+
+def shared_error(failure: Exception | None) -> Exception | None:
+    """This rank's error or else the first rank's that has one. All must have met."""
+    failure = None if isinstance(failure, AbandonedError) else failure
+    with everyone():
+        if (source := least(world_size() if failure is None else rank())) == world_size():
+            return None
         theirs = from_rank(_portable(failure), source)
-        assert theirs is not None
-        theirs.add_note(f"This was raised on rank {source}.")
-        raise theirs if failure is None else failure
+    assert theirs is not None
+    theirs.add_note(f"This was raised on rank {source}.")
+    return theirs if failure is None else failure
 
 
 def _portable(error: Exception | None) -> Exception | None:

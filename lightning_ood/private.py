@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+_WRAPPED = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
 def changes_to(tensor: Tensor) -> int:
@@ -19,8 +21,8 @@ def is_saved_in(module: nn.Module, name: str) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """Without the level that `torch.compile` inserts."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """Without the levels that `torch.compile`, FSDP1 and activation checkpointing insert."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -48,10 +50,10 @@ def own_loader(loader: Any) -> Any:
     return loader._dataloader if type(loader).__name__ == "_FabricDataLoader" else loader
 
 
-def fabric_precision(model: nn.Module) -> Any:
-    """The precision plugin of a module that Fabric has set up, and otherwise None."""
+def fabric_strategy(model: nn.Module) -> Any:
+    """That of a module that Fabric has set up, and otherwise None."""
     wrapper: Any = model
-    return wrapper._strategy.precision if type(model).__name__ == "_FabricModule" else None
+    return wrapper._strategy if type(model).__name__ == "_FabricModule" else None
 
 
 RESULTS_PRINTER = "_print_results"
@@ -71,3 +73,120 @@ def signal_handlers_of(trainer: Any) -> Iterator[None]:
         yield
     finally:
         trainer._signal_connector.teardown()
+
+
+# Sharded models. A wrapper is FSDP1's, and a unit is a module that FSDP2 has sharded.
+
+
+def is_dtensor(value: Any) -> bool:
+    """By name, as the class is slow to import."""
+    return type(value).__name__ == "DTensor"
+
+
+def innermost(tensor: Any) -> Tensor:
+    """The plain tensor inside a DTensor, or inside the result of an exchange that is under way."""
+    tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return tensor.elem if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def is_styled(module: nn.Module) -> bool:
+    """Whether `parallelize_module` has distributed it."""
+    return "_distribute_module_applied" in vars(module)
+
+
+class Slice(NamedTuple):
+    """This rank's part of a parameter that FSDP1 has flattened."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    start: int
+    flat: Any
+    within: slice
+    group: Any
+    """None if every rank has all of it."""
+
+    def local(self) -> Tensor:
+        return getattr(self.flat, "_local_shard", self.flat).data[self.within]
+
+
+def slices(wrapper: Any) -> dict[tuple[nn.Module, str], Slice]:
+    """`summon_full_params` takes a whole wrapper's at once, and cannot be used inside a step."""
+    if (handle := wrapper._handle) is None:
+        return {}
+    if not handle._use_orig_params or wrapper._fsdp_extension is not None:
+        raise ValueError(
+            "FSDP1 is supported with `use_orig_params=True`, which is Lightning's default, and "
+            "without a tensor-parallel mesh. Otherwise use FSDP2's `fully_shard`."
+        )
+    flat, found = handle.flat_param, {}
+    group = handle.process_group if handle.uses_sharded_strategy else None
+    for info, shape, strides, own in zip(
+        flat._param_infos, flat._shapes, flat._strides, flat._shard_param_infos, strict=True
+    ):
+        offset, start = own.offset_in_shard or 0, own.intra_param_start_idx or 0
+        within = slice(offset, offset + (own.numel_in_shard or 0))
+        found[info.module, info.param_name] = Slice(shape, strides, start, flat, within, group)
+    for tied in flat._shared_param_infos:
+        found[tied.module, tied.param_name] = found[tied.prim_module, tied.prim_param_name]
+    return found
+
+
+def reshard(wrapper: Any) -> None:
+    """Free its whole weights, which it would use again even if the shards had changed."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    handle, has_run = wrapper._handle, wrapper._is_root is not None
+    if has_run and handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+        _reshard(wrapper, handle, free_unsharded_flat_param=True)
+
+
+def call_inside(wrapper: Any, function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Run it in place of the wrapped module, whose hooks therefore do not fire."""
+    stand_in = nn.Module().eval()
+    stand_in.forward = function
+    vars(wrapper)["_fsdp_wrapped_module"] = stand_in
+    try:
+        return wrapper(inputs)
+    finally:
+        del vars(wrapper)["_fsdp_wrapped_module"]
+
+
+def _groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [each for each in groups if each is not None]
+
+
+def meshes_of(units: list[Any]) -> list[Any]:
+    return [group.mesh_info.mesh for unit in units for group in _groups(unit)]
+
+
+def start_as_root(unit: Any) -> None:
+    """The first unit to run becomes the root, after which no unit around it can run."""
+    unit._get_fsdp_state()._lazy_init()
+
+
+def gathers_in_inference_mode(unit: Any) -> bool:
+    """Whether its first pass ran in that mode, outside which it can then gather no weights."""
+    parameters = (each for group in _groups(unit) for each in group.fsdp_params)
+    return any(kept.is_inference() for each in parameters for kept in each.all_gather_outputs)
+
+
+def is_idle(part: Any) -> bool:
+    """Whether a wrapper or unit is outside any pass."""
+    is_unit = hasattr(type(part), "_get_fsdp_state")
+    state = part._get_fsdp_state()._training_state if is_unit else part.training_state
+    return state.name == "IDLE"
+
+
+def make_idle(part: Any) -> None:
+    """After an error in its forward pass."""
+    if hasattr(type(part), "_get_fsdp_state"):
+        state = part._get_fsdp_state()
+        state._state_ctx.iter_forward_root = None
+        holders = [state, *_groups(part)]
+    else:
+        part.training_state = type(part.training_state).IDLE
+        holders = [part._handle] if part._handle else []
+    for each in holders:
+        each._training_state = type(each._training_state).IDLE

@@ -9,10 +9,12 @@ import pytorch_lightning.utilities.exceptions as standalone
 from lightning.pytorch import Trainer, __version__
 
 from lightning_ood import distributed
-from lightning_ood.callback.runtime import fast_dev_run
+from lightning_ood.callback.runtime import TrainerRuntime, fast_dev_run
 from lightning_ood.engine import checkpoints, files
+from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.setbacks import forgiving, noting, uninterrupted
+from lightning_ood.engine.state import State
 from lightning_ood.private import checkpoint_of, signal_handlers_of
 
 
@@ -36,9 +38,9 @@ def close_safely(trainer: Trainer, runtime: Runtime, folder: str, work: Callable
             runtime.signals = noted
             noted |= missed
             with uninterrupted():
-                spare = None if fast_dev_run(trainer) else _save_weights(trainer, folder)
+                spare = None if fast_dev_run(trainer) else _save_weights(trainer, runtime, folder)
             failure = _attempt(work)
-            while arrived := set().union(*distributed.gathered(set(noted))):
+            while arrived := _on_any_rank(noted):
                 if requeue := arrived - {signal.SIGTERM}:
                     handlers[min(requeue)](min(requeue), None)
                     signal.signal(min(requeue), signal.SIG_IGN)  # A job is requeued once.
@@ -60,8 +62,14 @@ def close_safely(trainer: Trainer, runtime: Runtime, folder: str, work: Callable
             raise failure
 
 
+def _on_any_rank(signals: set[int]) -> set[int]:
+    distributed.meet()
+    with distributed.everyone():
+        return set().union(*distributed.gathered(set(signals)))
+
+
 def _discard(spare: str | None) -> None:
-    if spare and distributed.rank() == 0:
+    if spare and distributed.is_first():
         files.remove(spare)
 
 
@@ -73,11 +81,24 @@ def _attempt(work: Callable[[], None]) -> Exception | None:
     return None
 
 
-def _save_weights(trainer: Trainer, folder: str) -> str | None:
+def _save_weights(trainer: Trainer, runtime: Runtime, folder: str) -> str | None:
     """A whole checkpoint, from which `fit` can resume, or else the weights alone."""
+    if runtime.shards:  # Only the strategy knows how.
+        path = distributed.from_rank(checkpoints.spare_path(folder))
+        with forgiving("A spare copy of the trained weights"):
+            trainer.save_checkpoint(path)
+            return path
+        return None
 
     def bare() -> dict[str, Any]:
         weights = trainer.lightning_module.state_dict()
         return {"state_dict": weights, "pytorch-lightning_version": __version__}
 
     return checkpoints.save_spare(folder, lambda: checkpoint_of(trainer), bare)
+
+
+def pin_fit(trainer: Trainer, state: State) -> None:
+    """For a checkpoint that is saved by hand, to any place. A sharded model needs every rank."""
+    with Engine(TrainerRuntime(trainer), state.options, Lessons()).in_step():
+        if state.folders and trainer.is_global_zero:
+            files.pin(state.folders[0], state.name, trainer.lightning_module)

@@ -44,11 +44,13 @@ class Stage(ABC):
         """Where the checkpoints go or, without any, the logs. Every rank must ask."""
         if self.state.dirpath:
             return self.state.dirpath
+        distributed.meet()
         logs = self.trainer.log_dir or self.trainer.default_root_dir
         return next(iter(checkpoint_folders(self.trainer)), logs)
 
     def start_batch(self, batch: object, index: int | None) -> None:
         if self.loop is None:
+            self._until_loop_ends.enter_context(self.engine.runtime.reassembling())
             # Lightning gives no index for a batch that holds the batches of several loaders.
             self.loop = self._start_loop(combined=index is None and len(self.data.evaluated()) > 1)
         self.loop.start_batch(batch, index or 0)
@@ -90,6 +92,8 @@ class Stage(ABC):
     def _scored_loop(self, combined: bool, with_ood: bool = True, learns: bool = False) -> Loop:
         """With `learns`, any new fit waits until the first step has shown how to call the model."""
         runtime, trainer = self.engine.runtime, self.trainer
+        if runtime.shards:
+            self._require_equal_loops()
         # DDP broadcasts rank 0's buffers before this step, so there is nothing to restore.
         # Without that, each rank gets its own back at the end.
         syncs = getattr(trainer.strategy.model, "broadcast_buffers", trainer.state.fn != "fit")
@@ -106,6 +110,17 @@ class Stage(ABC):
                 return ScoredLoop(self.engine, found or self._make_fit(), sources, ood, combined)
 
         return LearningLoop(self.engine, start, True) if learns and not found else start()
+
+    def _require_equal_loops(self) -> None:
+        """Lightning's own steps are beyond the lockstep, and would wait for good."""
+        name = {"test": "test", "predict": "predict"}.get(self.data.stage, "val")
+        counts = distributed.gathered(getattr(self.trainer, f"num_{name}_batches"))
+        if any(each != counts[0] for each in counts):
+            raise ValueError(
+                f"A sharded model needs as many batches on every rank, but they have {counts}. "
+                "Use a `DistributedSampler` that pads, as the callback leaves the padding out. "
+                "Lightning adds one, except in `predict`."
+            )
 
     def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> None:
         """As the current fit, or beside the checkpoint whose weights it is for."""

@@ -2,32 +2,38 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 
-from lightning_ood.engine.runtime import Runtime
-
-_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
+from lightning_ood.checks import is_a
+from lightning_ood.engine.runtime import Runtime, mesh_of
+from lightning_ood.model.shards import Shards, shards_of
 
 
 class TrainerRuntime(Runtime):
     """Runs the model as the Trainer would in validation."""
 
     def __init__(self, trainer: Trainer) -> None:
-        if is_a(trainer.strategy, *_SHARDED):
+        strategy = trainer.strategy
+        if getattr(strategy, "zero_stage_3", False) or is_a(strategy, "XLAStrategy"):
             raise ValueError(
-                f"OODCallback does not support {type(trainer.strategy).__name__}. Train without "
-                "it, then run `trainer.test` under DDP with `reference_data=`."
+                "OODCallback supports neither DeepSpeed's stage 3 nor XLA. Use FSDP or DeepSpeed's "
+                "stage 2; or train without it, then test under DDP with `reference_data=`."
             )
         self.trainer, self.model = trainer, trainer.lightning_module
         self.plugin = trainer.precision_plugin
         self.wants_pictures = bool(boards(trainer))
 
-    @property
-    def steps_call_the_model(self) -> bool:
-        return self.trainer.strategy.model is not self.model
+    @cached_property
+    def shards(self) -> Shards | None:  # type: ignore[override]
+        """Not to be asked before the strategy has set the model up."""
+        strategy = self.trainer.strategy
+        return shards_of(
+            self.model if strategy.model is None else strategy.model, mesh_of(strategy)
+        )
 
     @property
     def model_device(self) -> torch.device:
@@ -56,11 +62,6 @@ class TrainerRuntime(Runtime):
                 yield
         finally:
             state.stage = stage
-
-
-def is_a(value: object, *class_names: str) -> bool:
-    """`isinstance` by name, for classes that each Lightning package has its own copy of."""
-    return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
 def overrides(owner: object, hook: str) -> bool:

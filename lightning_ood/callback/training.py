@@ -1,6 +1,8 @@
 """`trainer.fit`: a rehearsal at its start, refits on a schedule, and the fits at its end."""
 
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pickle import UnpicklingError
 from typing import Any
@@ -14,6 +16,7 @@ from lightning_ood import distributed
 from lightning_ood.callback.closing import close_safely
 from lightning_ood.callback.evaluation import Stage
 from lightning_ood.callback.runtime import callbacks_of, fast_dev_run
+from lightning_ood.checks import is_a
 from lightning_ood.engine import checkpoints, files
 from lightning_ood.engine.data import ID, Source
 from lightning_ood.engine.figures import evaluation_figures, training_figures
@@ -38,6 +41,7 @@ class Training(Stage):
         self.saves: Counter[int] = Counter()
         """How many checkpoints were saved at each step."""
         self._step: StepWatch | None = None
+        self._watching = self.until_teardown.enter_context(ExitStack())
         self._has_validated = False
         self._last_scored_epoch = -1
         self._inherited: dict[str, bool] = {}
@@ -64,15 +68,18 @@ class Training(Stage):
         ):
             self._rehearse(batch)
         else:
-            self._step = self.until_teardown.enter_context(StepWatch(model, batch))
+            self._watching.enter_context(self.engine.runtime.reassembling())
+            self._step = self._watching.enter_context(StepWatch(model, batch))
 
     def end_step(self, before_backward: bool) -> None:
         """Once a training step has run the model. Under manual optimisation it may go on."""
         module = self.trainer.lightning_module
         if (step := self._step) is None or (before_backward and not module.automatic_optimization):
             return
+        self._watching.close()
+        if before_backward and self.engine.runtime.shards:  # FSDP is midway through the step.
+            return
         self._step = None
-        step.__exit__()
         if not self._has_validated:
             learn(self.engine, step, last_word=not self.data.evaluated())
         self._rehearse(step.batch)
@@ -93,9 +100,14 @@ class Training(Stage):
                 batch = self.engine.first_batch(reference)
             if self.state.options.calibration_data is not None:
                 others += filter(None, [data.calibration()])
+        model = self.engine.runtime.model
+        with (
+            self.engine.runtime.undisturbed(),
+            holding(model, nudged(model)),
+            distributed.together(),
+        ):
             if batch is not None:
-                with holding(self.engine.runtime.model, nudged(self.engine.runtime.model)):
-                    self.state.cache.task = rehearse(self.engine, batch, others).task.name
+                self.state.cache.task = rehearse(self.engine, batch, others).task.name
 
     def note_data(self) -> None:
         trainer = self.trainer
@@ -110,9 +122,10 @@ class Training(Stage):
         if self.data.reference() is None:
             return
         trainer, runtime = self.trainer, self.engine.runtime
-        device = trainer.lightning_module.device
-        trainer.strategy.model_to_device()
-        try:
+        with ExitStack() as afterwards:
+            if not runtime.shards:  # Lightning leaves shards on their device.
+                afterwards.callback(trainer.lightning_module.to, trainer.lightning_module.device)
+                trainer.strategy.model_to_device()
             with runtime.undisturbed():
                 runtime.share_buffers()
                 fitted = self._obtain_fit()
@@ -122,8 +135,6 @@ class Training(Stage):
                 with forgiving("The OOD report"):
                     self._publish(report := self._evaluate(fitted))
                     self._log_after_training(report)
-        finally:
-            trainer.lightning_module.to(device)
 
     def _obtain_fit(self) -> Fitted:
         return self._find_fit() or self._make_fit()
@@ -208,10 +219,15 @@ class Training(Stage):
         unseen = self.saves[self.trainer.global_step] - 1  # One is the spare.
         try:
             for path, is_monitored in distributed.from_rank(self._kept_checkpoints()).items():
-                if (saved := self._saved_weights(path)) is None:
+                saved, are_final = None, None
+                if self.trainer.is_global_zero:  # It alone is sure to see the file.
+                    with forgiving(f"The OOD fit for {path}"):
+                        saved = self._saved_weights(path)
+                        are_final = made is not None and are_among(made["weights"], saved)
+                if (are_final := distributed.from_rank(are_final)) is None:
                     continue
-                if made is None or not are_among(made["weights"], saved):
-                    with holding(self.engine.runtime.model, saved):
+                if not are_final:
+                    with holding(self.engine.runtime.model, checkpoints.FromFirstRank(saved)):
                         self._save(self._obtain_fit().suite, path)
                     continue
                 unseen -= 1
@@ -222,17 +238,14 @@ class Training(Stage):
         if unseen > 0 and self.trainer.is_global_zero:  # Saved by hand, to any place.
             files.pin(folder, self.state.name, self.engine.runtime.model)
 
-    def _saved_weights(self, path: str) -> dict[str, Tensor] | None:
-        """Read by rank 0, which alone is sure to see the file."""
-        saved, load = None, self.trainer.strategy.checkpoint_io.load_checkpoint
-        if self.trainer.is_global_zero:
-            with forgiving(f"The OOD fit for {path}"):
-                try:  # Hyperparameters may be any objects, which only this run's files may build.
-                    content = load(path, weights_only=path in self._inherited)
-                except UnpicklingError:
-                    content = checkpoints.without_objects(path)
-                saved = checkpoints.weights_in(content)
-        return distributed.from_rank(saved)
+    def _saved_weights(self, path: str) -> Mapping[str, Tensor]:
+        strategy = self.trainer.strategy
+        if not self.engine.runtime.shards and not is_a(strategy, "DeepSpeedStrategy"):
+            # Hyperparameters may be any objects, which only this run's files may build.
+            with suppress(UnpicklingError):
+                load = strategy.checkpoint_io.load_checkpoint
+                return checkpoints.weights_in(load(path, weights_only=path in self._inherited))
+        return checkpoints.weights_at(path)
 
     def _evaluate(self, fitted: Fitted) -> Report:
         """On the validation loaders or, without any, on the calibration data."""

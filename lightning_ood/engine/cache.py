@@ -81,7 +81,7 @@ class FitCache:
             suite = None
         if suite is None:
             with distributed.together():  # Only rank 0 looks, as other nodes may not see its files.
-                fits = () if distributed.rank() else files.saved_fits(folders, name)
+                fits = files.saved_fits(folders, name) if distributed.is_first() else ()
                 serving = [(p, h["provenance"]) for p, h in fits if self._serves(h, model, weights)]
             for path, made in distributed.from_rank(serving):
                 if is_for_this_data(made):
@@ -129,7 +129,7 @@ class FitCache:
 
     def _load(self, path: str) -> DetectorSuite:
         with distributed.together():
-            tree = None if distributed.rank() else storage.read(path)
+            tree = storage.read(path) if distributed.is_first() else None
         tree = distributed.from_rank(tree)
         return from_tree(DetectorSuite, cast(schema.SavedSuite, tree), self._options.own_classes)
 

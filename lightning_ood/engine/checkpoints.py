@@ -1,7 +1,10 @@
 """Files of weights: reading any without running its code, and writing a spare one."""
 
 import io
+import pickle
 import posixpath
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
@@ -52,9 +55,98 @@ def weights_in(content: Mapping[str, Any]) -> dict[str, Tensor]:
     return {plain_name(name): each for name, each in values if isinstance(each, Tensor)}
 
 
+def weights_at(path: str, max_download: float = float("inf")) -> Mapping[str, Tensor]:
+    """Of a file, or of the folder that a sharded strategy saves. A local one is read as needed."""
+    files, inner = url_to_fs(path)
+    if not files.isdir(inner):
+        return weights_in(without_objects(path, max_download))
+    if files.exists(posixpath.join(inner, ".metadata")):
+        return _Distributed(path)
+    deepspeeds = posixpath.join(path, "checkpoint", "mp_rank_00_model_states.pt")
+    return weights_in(without_objects(deepspeeds, max_download)["module"])
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Builds only what describes tensors."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.serialization", "_get_layout"):
+            return super().find_class(module, name)
+        if module in ("torch", "torch.distributed.checkpoint.metadata") or (
+            (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo")
+        ):
+            found = vars(sys.modules[module]).get(name)
+            is_own = isinstance(found, type) and found.__module__ == module != "torch"
+            if is_own or found is torch.Size or isinstance(found, torch.dtype):
+                return found
+        return _Inert
+
+
+class _Distributed(Mapping[str, Tensor]):
+    """The weights in a folder of `torch.distributed.checkpoint`."""
+
+    def __init__(self, folder: str) -> None:
+        from torch.distributed.checkpoint import FileSystemReader
+
+        with open(posixpath.join(folder, ".metadata"), "rb") as file:
+            self._metadata = _MetadataUnpickler(file).load()
+        self._reader = FileSystemReader(folder)
+        vars(self._reader)["read_metadata"] = lambda *_, **__: self._metadata
+        self._keys = {
+            plain_name(key.partition(".")[2]): key
+            for key, entry in self._metadata.state_dict_metadata.items()
+            if key.partition(".")[0] in ("state_dict", "model") and hasattr(entry, "size")
+        }
+
+    def __getitem__(self, name: str) -> Tensor:
+        from torch.distributed.checkpoint import load
+
+        entry = self._metadata.state_dict_metadata[key := self._keys[name]]
+        wanted = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            load(wanted, storage_reader=self._reader, no_dist=True)
+        return wanted[key]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+class FromFirstRank(Mapping[str, Tensor]):
+    """Weights that only rank 0 has, sent one at a time. All ranks must ask for the same ones."""
+
+    def __init__(self, weights: Mapping[str, Tensor] | None) -> None:
+        self._weights, self._names = weights, distributed.from_rank(dict.fromkeys(weights or ()))
+
+    def __getitem__(self, name: str) -> Tensor:
+        with distributed.together():
+            tensor = None if self._weights is None else self._weights[name]
+        return distributed.tensor_from_first(tensor)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def versions_of(stem: str, suffix: str) -> Iterator[str]:
     """A path, and then those to try if it is taken."""
     return (f"{stem}-v{number}{suffix}" if number else stem + suffix for number in count())
+
+
+def spare_path(folder: str) -> str:
+    files, paths = url_to_fs(folder)[0], versions_of(posixpath.join(folder, "trained"), ".ckpt")
+    return next(each for each in paths if not files.exists(each))
 
 
 def save_spare(folder: str, whole: Callable[[], Any], bare: Callable[[], Any]) -> str | None:
@@ -63,14 +155,12 @@ def save_spare(folder: str, whole: Callable[[], Any], bare: Callable[[], Any]) -
     def save(content: Callable[[], Any]) -> str:
         path, made, buffer = "", content(), io.BytesIO()
         with distributed.together():
-            if distributed.rank() == 0:
-                files, paths = url_to_fs(folder)[0], versions_of(stem, ".ckpt")
-                path = next(each for each in paths if not files.exists(each))
+            if distributed.is_first():
+                path = spare_path(folder)
                 torch.save(made, buffer)
                 storage.write_bytes(path, buffer.getvalue())
         return distributed.from_rank(path)
 
-    stem = posixpath.join(folder, "trained")
     with suppress(Exception):  # With checkpointing off, the Trainer's state may not pickle.
         return save(whole)
     with forgiving("A spare copy of the trained weights"):

@@ -47,10 +47,13 @@ def folder_of(path: str) -> str:
 
 
 def remove(path: str) -> None:
-    """If the file system lets us."""
+    """A file or a sharded checkpoint, if the file system lets us."""
     files, inner = url_to_fs(path)
     with suppress(OSError, NotImplementedError):
-        files.rm_file(inner)
+        if files.isdir(inner):
+            files.rm(inner, recursive=True)
+        else:
+            files.rm_file(inner)
 
 
 def require_writable(folder: str, name: str) -> None:
@@ -129,8 +132,7 @@ def _is_needed(kept: _Kept, path: str, name: str) -> bool:
         found = [each for folder in folders for each in _listed(folder, pattern)]
         own = path.removesuffix(f".{name}{_SUFFIX}") + ".ckpt"
         for each in sorted(found, key=own.__ne__):
-            content = checkpoints.without_objects(each, _MAX_DOWNLOAD)
-            if are_among(kept.made["weights"], checkpoints.weights_in(content)):
+            if are_among(kept.made["weights"], checkpoints.weights_at(each, _MAX_DOWNLOAD)):
                 return True
     except Exception:
         return True

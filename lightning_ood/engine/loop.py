@@ -11,6 +11,7 @@ from lightning_ood import distributed
 from lightning_ood.engine.data import Labels, Source
 from lightning_ood.engine.learning import learn
 from lightning_ood.engine.loaders import real_rows, runs_in_order, samplers_of
+from lightning_ood.engine.lockstep import require_whole
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, ScoringPass, score_source
@@ -160,6 +161,7 @@ class ScoredLoop(Loop):
             elif index is not None:
                 watcher, done = self._watchers[index], self._seen[index]
                 rows, real = watcher.end(), real_rows(self._sources[index].loader)
+                require_whole(rows)
                 count = len(rows) if real is None else max(0, min(len(rows), real - done))
                 self._passes[index](rows, watcher.batch, interleaved(done, count))
                 self._seen[index] += len(rows)
@@ -172,7 +174,7 @@ class ScoredLoop(Loop):
             yield
         except Exception as error:
             self.close()
-            if distributed.world_size() == 1:
+            if distributed.world_size() == 1 or distributed.lockstep.get():  # Then all hear now.
                 raise
             self._failure = error
 

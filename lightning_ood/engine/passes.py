@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_ood import distributed
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.data import Source
+from lightning_ood.engine.lockstep import Lockstep, require_shardable, require_whole
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.shares import peek
@@ -31,6 +32,7 @@ from lightning_ood.model.reader import Reader
 from lightning_ood.model.step import Lesson, Way
 from lightning_ood.model.weights import Fingerprint, fingerprint
 from lightning_ood.rows import Rows
+from lightning_ood.statistics.base import moved
 from lightning_ood.tasks.generic import Generic
 from lightning_ood.tasks.targets import as_targets
 
@@ -47,7 +49,7 @@ class Lessons:
 
 
 class Engine(NamedTuple):
-    """A model, where it runs and how to read it. Use it inside `runtime.undisturbed()`.
+    """A model, where it runs and how to read it. Use it `in_step` and `undisturbed`.
 
     Every rank must call the methods that take a source, but for `first_batch`.
     """
@@ -58,10 +60,36 @@ class Engine(NamedTuple):
 
     def forward(self, network: nn.Module, call: Call | None, batch: Any) -> Any:
         """It gets a copy of the batch, as it may change its input in place or pop the labels."""
-        with self.runtime.precision():
-            if self.options.forward is None:
-                return (call.run if call else usual_forward)(network, cloned(batch))
-            return self.options.forward(self.runtime.model, cloned(batch))
+        return self.run(network, call.run if call else usual_forward, cloned(batch))
+
+    def run(self, network: nn.Module, how: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        """Every pass of our own comes through here. A `forward=` takes the place of `how`."""
+        if (lockstep := distributed.lockstep.get()) is None:
+            return self._run(network, how, batch)
+        described = lockstep.shards.named(network), how, batch
+        return lockstep.run(partial(self._run, network, how, batch), described)
+
+    def _run(self, network: nn.Module, how: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        runtime = self.runtime
+        if self.options.forward is not None:
+            network, how = runtime.model, self.options.forward
+        with runtime.precision():
+            return runtime.call(network, how, batch)
+
+    def in_step(self) -> AbstractContextManager[None]:
+        """For all work on a model that may be sharded. Every rank must enter it."""
+        runtime = self.runtime
+        if (shards := runtime.shards) is None or distributed.lockstep.get():
+            return nullcontext()
+        require_shardable(shards, self.options.detectors or (), self.options.hints.mc_dropout)
+
+        def repeat(described: Any) -> None:
+            numbers, how, batch = described
+            with runtime.undisturbed():
+                output = self._run(shards.found(numbers), how, moved(batch, runtime.model_device))
+                cloned(output)  # Only a use completes an exchange that made it.
+
+        return Lockstep(shards, repeat).holding()
 
     def forward_of(self, reader: Reader, batch: Any) -> Callable[[], Any]:
         return partial(self.forward, reader.network, reader.layout.call, batch)
@@ -75,6 +103,7 @@ class Engine(NamedTuple):
 
     def read(self, reader: Reader, batch: Any) -> Rows:
         rows = reader.run(self.forward_of(reader, batch), batch)[1]
+        require_whole(rows)
         require_row_each(len(rows), batch)
         return rows
 
@@ -144,7 +173,11 @@ class Engine(NamedTuple):
             way.module == layout.called and way.is_partial for way in self.lessons.step.ways
         )
         is_unknown = layout.task == Generic.name or is_inner
-        if is_unknown and not (self.options.hints.task or self.lessons.told or distributed.rank()):
+        if (
+            is_unknown
+            and distributed.is_first()
+            and not (self.options.hints.task or self.lessons.told)
+        ):
             self.lessons.told = True
             what = f"only {layout.called!r}" if is_inner else "the model"
             remedy = "`forward=`" if is_inner else "`task=` or `head=`"

@@ -2,8 +2,8 @@
 
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,42 +11,44 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ood import distributed
-from lightning_ood.checks import working_device
+from lightning_ood.checks import is_a, working_device
 from lightning_ood.model.hooks import evaluating, uncompiled
 from lightning_ood.model.observers import fake_quantisers, not_observing
+from lightning_ood.model.shards import Shards, shards_of
 from lightning_ood.model.weights import dtype_of, weights
-from lightning_ood.private import fabric_precision
+from lightning_ood.private import fabric_strategy, is_dtensor
+
+_WRAPPERS = "_FabricModule", "DistributedDataParallel", "DataParallel", "FullyShardedDataParallel"
 
 
 class Runtime:
     """All that the engine knows of where it runs. This one is for plain torch and for Fabric.
 
     Attributes:
-        model: Without the wrappers of DDP and Fabric, whose forward passes wait for other ranks.
+        model: Without the wrappers of DDP, FSDP1 and Fabric.
         plugin: Fabric's or the Trainer's precision plugin, if there is one.
+        shards: Where the weights are, unless every rank has them all.
     """
 
+    shards: Shards | None
     wants_pictures = False
     signals: set[int] | None = None
     """Those that have arrived and wait for a pass to stop."""
 
     def __init__(self, model: Any) -> None:
-        self.plugin = fabric_precision(model)
-        model = model if self.plugin is None else model.module
-        self.model: nn.Module = (
-            model.module if isinstance(model, DistributedDataParallel | nn.DataParallel) else model
-        )
-
-    @property
-    def steps_call_the_model(self) -> bool:
-        """Whether the model's hooks also fire for a whole step, as under the Trainer's DDP."""
-        return False
+        strategy = fabric_strategy(model)
+        self.plugin = strategy and strategy.precision
+        self.shards = shards_of(model, mesh_of(strategy))
+        while is_a(model, *_WRAPPERS):
+            model = model.module
+        self.model: nn.Module = model
 
     @property
     def model_device(self) -> torch.device:
+        if self.shards:
+            return self.shards.device
         return next((tensor.device for _, tensor in weights(self.model)), torch.device("cpu"))
 
     @property
@@ -56,7 +58,7 @@ class Runtime:
 
     @property
     def shows_progress(self) -> bool:
-        return distributed.rank() == 0 and sys.stderr.isatty()
+        return distributed.is_first() and sys.stderr.isatty()
 
     def transfer(self, batch: Any, index: int = 0) -> Any:
         """The batch as the model takes it. `index` is its loader's place in the evaluation."""
@@ -69,6 +71,14 @@ class Runtime:
 
     def convert(self, inputs: Any) -> Any:
         return inputs if self.plugin is None else self.plugin.convert_input(inputs)
+
+    def call(self, network: nn.Module, run: Callable[[nn.Module, Any], Any], inputs: Any) -> Any:
+        """`run(network, inputs)`, for the model or a part of it. Sharded, all ranks must call."""
+        return self.shards.through(network, run, inputs) if self.shards else run(network, inputs)
+
+    def reassembling(self) -> AbstractContextManager[None]:
+        """For recordings of someone else's pass, whose activations may be split between ranks."""
+        return self.shards.reassembling() if self.shards else nullcontext()
 
     @contextmanager
     def precision(self) -> Iterator[None]:
@@ -99,7 +109,7 @@ class Runtime:
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:
-        before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        before = {name: buffer.clone() for name, buffer in self._buffers()}
         try:
             yield
         finally:
@@ -107,17 +117,24 @@ class Runtime:
 
     def share_buffers(self) -> None:
         """Take rank 0's, which checkpoints hold. BatchNorm's differ between ranks in training."""
-        if distributed.world_size() > 1:
-            own = {name: buffer.cpu() for name, buffer in self.model.named_buffers()}
+        if distributed.world_size() > 1 or self.shards:
+            own = {name: buffer.cpu() for name, buffer in self._buffers()}
             self._set_buffers(distributed.from_rank(own))
+
+    def _buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, each) for name, each in self.model.named_buffers() if not is_dtensor(each)]
 
     def _set_buffers(self, values: dict[str, Tensor]) -> None:
         """Whether or not they differ, as asking would stall a GPU. Autograd does not notice."""
-        for name, buffer in self.model.named_buffers():
+        for name, buffer in self._buffers():
             writable = buffer.layout == torch.strided and 0 not in buffer.stride()
             if writable and name in values and values[name].shape == buffer.shape:
                 with torch.inference_mode(buffer.is_inference()):
                     buffer.data.copy_(values[name])
+
+
+def mesh_of(strategy: Any) -> Any:
+    return strategy.device_mesh if is_a(strategy, "ModelParallelStrategy") else None
 
 
 @contextmanager

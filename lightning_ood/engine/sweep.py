@@ -1,5 +1,6 @@
 """Running the model over a whole source, with each rank on its share."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,9 +60,11 @@ def walk(
                 visit(batch, ids)
                 yield
 
+    # In lockstep they meet at each batch, and a clock would set tensor-parallel ranks apart.
+    patience = math.inf if distributed.lockstep.get() else _CHECK_IN_SECONDS
     work, finished = steps(), False
     while True:
-        deadline = time.monotonic() + _CHECK_IN_SECONDS
+        deadline = time.monotonic() + patience
         with distributed.together():
             finished = finished or not any(time.monotonic() > deadline for _ in work)
         if distributed.on_all(finished):

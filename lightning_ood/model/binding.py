@@ -10,7 +10,7 @@ from torch import nn
 from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import ancestors, submodules
 from lightning_ood.model.layout import Layout, View
-from lightning_ood.model.weights import differences, fingerprint, under
+from lightning_ood.model.weights import differences, fingerprint, linear_map, under
 from lightning_ood.private import plain_name
 from lightning_ood.rows import Head
 from lightning_ood.suite.suite import DetectorSuite, fit_of
@@ -111,7 +111,7 @@ def _head_of(model: nn.Module, suite: DetectorSuite) -> list[str]:
         if head and isinstance(module, nn.Linear) and module.in_features == head.weight.shape[1]:
             ours, theirs = (
                 direction(head),
-                direction(Head.of(module, fit_of(suite).example.task.softmax)),
+                direction(Head.of(linear_map(module), fit_of(suite).example.task.softmax)),
             )
             if ours.shape == theirs.shape and (ours - theirs).norm() < 2**-8:
                 return [name]

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_ood.model.batches import as_items, tensors_in
+from lightning_ood.private import innermost
 
 PREDICTION = "<prediction>"
 _MOST_MEETINGS = 32
@@ -52,12 +53,12 @@ class Flow(TorchFunctionMode):
             self.mark(tensor, frozenset([path]))
 
     def origins(self, value: Any) -> frozenset[str]:
-        each = (self._origins.get(tensor, ()) for tensor in tensors_in(value).values())
+        each = (self._origins.get(innermost(tensor), ()) for tensor in tensors_in(value).values())
         return frozenset().union(*each)
 
     def mark(self, value: Any, origins: frozenset[str]) -> None:
         for tensor in tensors_in(value).values():
-            self._origins[tensor] = self.origins(tensor) | origins
+            self._origins[innermost(tensor)] = self.origins(tensor) | origins
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from lightning_ood.functional.numerics import SharedSetting
+from lightning_ood.model.splits import reassembled
+from lightning_ood.model.weights import shapes_in
 from lightning_ood.private import plain_name
 
 Tap = Callable[[tuple, dict[str, Any], Any], Any]
@@ -37,13 +39,15 @@ def ancestors(name: str) -> list[str]:
 def copies_of(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
     """The other modules that are built as this network is, such as its moving average."""
 
-    def weights(module: nn.Module) -> set[tuple[str, torch.Size]]:
-        return {(key, each.shape) for key, each in module.named_parameters()}
+    def kind(module: nn.Module) -> type:
+        """FSDP2 gives each module that it shards a new subclass."""
+        bases = type(module).__bases__
+        return bases[-1] if bases[0].__name__ == "FSDPModule" else type(module)
 
     network = modules[name]
-    alike = {n: m for n, m in modules.items() if type(m) is type(network) and m is not network}
-    own = weights(network) if alike and any(network.children()) else set()
-    return [other for other, module in alike.items() if set() < weights(module) <= own]
+    alike = {n: m for n, m in modules.items() if kind(m) is kind(network) and m is not network}
+    own = shapes_in(network) if alike and any(network.children()) else set()
+    return [other for other, module in alike.items() if set() < shapes_in(module) <= own]
 
 
 @contextmanager
@@ -134,6 +138,7 @@ class Recording:
         self, key: Any, _: nn.Module, args: tuple, kwargs: Any = None, output: Any = None
     ) -> None:
         if threading.get_ident() == self._thread:
+            output, args, kwargs = reassembled((output, args, kwargs))
             args, output = tuple(map(_dequantised, args)), _dequantised(output)
             self.kept[key].append(self._taps[key][1](args, kwargs, output))
 

@@ -3,29 +3,87 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from lightning_ood import distributed
 from lightning_ood.model.observers import is_observer
 from lightning_ood.private import is_saved_in, plain_name
+
+if TYPE_CHECKING:
+    from lightning_ood.model.shards import Shards
 
 Fingerprint = dict[str, str]
 """For each parameter and buffer, the digests of the forms in which it counts as the same."""
 
 
-def weights(model: nn.Module, *, observed: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers that a checkpoint holds.
+class Weight(NamedTuple):
+    """A module's own parameter or buffer. Of a sharded model's, only `whole` needs other ranks."""
 
-    Quantisation's observers change theirs in any forward pass, so those need `observed`.
-    """
+    module: nn.Module
+    key: str
+
+    @property
+    def held(self) -> Tensor:
+        return getattr(self.module, self.key)
+
+    @property
+    def shape(self) -> torch.Size:
+        shards = _shards()
+        return shards.shape_of(*self) if shards else self.held.shape
+
+    def whole(self) -> Tensor:
+        lockstep = distributed.lockstep.get()
+        return lockstep.whole(*self) if lockstep else self.held
+
+    def local(self) -> Tensor:
+        """This rank's part. Autograd does not see a change to it."""
+        shards = _shards()
+        return (shards.local(*self) if shards else self.held).data
+
+    def assign(self, whole: Tensor) -> None:
+        if whole.shape == self.shape:
+            shards, whole = _shards(), whole.detach()
+            self.local().copy_(shards.part_of(*self, whole) if shards else whole)
+
+
+def _shards() -> "Shards | None":
+    lockstep = distributed.lockstep.get()
+    return lockstep.shards if lockstep else None
+
+
+def _places(model: nn.Module, observed: bool = False) -> Iterator[tuple[str, Weight]]:
+    """Quantisation's observers change their buffers in any pass, so those need `observed`."""
     for prefix, module in model.named_modules():
         own = list(module.named_parameters(prefix, recurse=False))
         if observed or not is_observer(module):
             own += module.named_buffers(prefix, False)
-        for name, tensor in own:
-            if is_saved_in(module, name.rpartition(".")[2]):
-                yield plain_name(name), tensor
+        for name, _ in own:
+            if is_saved_in(module, key := name.rpartition(".")[2]):
+                yield plain_name(name), Weight(module, key)
+
+
+def weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers that a checkpoint holds, or this rank's shards of them."""
+    return ((name, weight.held) for name, weight in _places(model))
+
+
+def shapes_in(model: nn.Module) -> set[tuple[str, torch.Size]]:
+    """Of its parameters."""
+    names = {plain_name(name) for name, _ in model.named_parameters()}
+    return {(name, each.shape) for name, each in _places(model) if name in names}
+
+
+def linear_map(layer: nn.Module) -> Any:
+    """What `Head.of` takes: the layer itself or, in a sharded model, its whole weight and bias."""
+    if _shards() is None or not isinstance(layer, nn.Linear):
+        return layer
+    if is_parametrized(layer):
+        raise ValueError("The head of a sharded model cannot be parametrised. Use `layer=`.")
+    return Weight(layer, "weight").whole(), Weight(layer, "bias").whole()
 
 
 def dtype_of(model: nn.Module) -> torch.dtype | None:
@@ -36,8 +94,8 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
 def fingerprint(model: nn.Module, *, castable: bool = False) -> Fingerprint:
     """With `castable`, it also stands for the same weights cast to float16 or bfloat16."""
     found = {}
-    for name, tensor in weights(model):
-        forms = [tensor := tensor.detach().cpu()]
+    for name, weight in _places(model):
+        forms = [tensor := weight.whole().detach().cpu()]
         if castable and tensor.is_floating_point():
             forms += [tensor.half(), tensor.bfloat16()]
         found[name] = " ".join(map(_digest, forms))
@@ -80,9 +138,10 @@ def nudged(model: nn.Module) -> dict[str, Tensor]:
     An adapter that starts at zero, or a temperature at one, hides its part until it has trained.
     """
     generator, values = torch.Generator().manual_seed(0), {}
-    for name, tensor in weights(model):
-        trains = tensor.requires_grad and tensor.layout == torch.strided
-        if trains and tensor.numel() and (tensor == tensor.flatten()[0]).all():
+    for name, weight in _places(model):
+        if not weight.held.requires_grad or weight.held.layout != torch.strided:
+            continue
+        if (tensor := weight.whole()).numel() and (tensor == tensor.flatten()[0]).all():
             signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
             size = tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1
             values[name] = tensor.detach().cpu() + size * (signs if tensor.numel() > 1 else 1)
@@ -91,18 +150,23 @@ def nudged(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """With other weights, such as a checkpoint's, for a while."""
-    changed = ((name, each) for name, each in weights(model, observed=True) if name in values)
-    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changed}
+    """With other weights, such as a checkpoint's, for a while. It reads each of them once."""
+    changed = {name: each for name, each in _places(model, observed=True) if name in values}
+    _come_to_rest()
+    own = {each: each.local().to("cpu", copy=True) for each in changed.values()}
     try:
-        _assign(model, values)
+        for name, weight in changed.items():
+            weight.assign(values[name])
         yield
+        _come_to_rest()
     finally:
-        _assign(model, own)
+        for weight, part in own.items():
+            if part.shape == weight.local().shape:
+                weight.local().copy_(part)
 
 
-def _assign(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    """Unseen by autograd, as a rehearsal may come between a forward and a backward pass."""
-    for name, tensor in weights(model, observed=True):
-        if name in values and values[name].shape == tensor.shape:
-            tensor.data.copy_(values[name].detach())
+def _come_to_rest() -> None:
+    """Shards can change once no rank needs them, and none has gathered them."""
+    distributed.meet()
+    if shards := _shards():
+        shards.reshard()
