@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_ood import distributed
+from lightning_ood.callback.closing import pin_fit
 from lightning_ood.callback.evaluation import Evaluation, Stage
 from lightning_ood.callback.keys import translate_keys
 from lightning_ood.callback.runtime import callbacks_of
@@ -18,7 +19,6 @@ from lightning_ood.callback.training import Training
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
-from lightning_ood.engine import files
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.outcome import Outcome
 from lightning_ood.engine.state import State
@@ -260,8 +260,8 @@ class OODCallback(_Callback):
             saved["folders"][self._state.name] = list(folders)
         if isinstance(stage := self._stage, Training) and not stage.closed:
             stage.saves[trainer.global_step] += 1
-        elif folders and trainer.is_global_zero:  # Saved by hand, to any place.
-            files.pin(folders[0], self._state.name, pl_module)
+        else:
+            pin_fit(trainer, self._state)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -292,7 +292,7 @@ class OODCallback(_Callback):
     @contextmanager
     def _running(self) -> Iterator[Stage]:
         assert self._stage is not None
-        with distributed.alone(self._stage.trainer.world_size == 1):
+        with distributed.alone(self._stage.trainer.world_size == 1), self._stage.engine.in_step():
             yield self._stage
 
     def _take_place(self, trainer: Trainer) -> None:

@@ -60,8 +60,8 @@ def _usual_pass(engine: Engine, step: StepWatch) -> StepWatch | None:
     """None if the batch does not fit the module's `forward`."""
     model, batch = engine.runtime.model, cloned(step.batch)
     if has_forward(model):
-        with suppress(Exception), engine.runtime.undisturbed(), engine.runtime.precision():
+        with suppress(Exception), engine.runtime.undisturbed():
             with StepWatch(model, batch) as usual:
-                usual_forward(model, batch)
+                engine.run(model, usual_forward, batch)
             return usual
     return None

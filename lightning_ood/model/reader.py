@@ -16,6 +16,7 @@ from lightning_ood.model.hooks import dropping, submodules
 from lightning_ood.model.layout import Layout, Pool, Reading
 from lightning_ood.model.probes import Probes
 from lightning_ood.model.taps import Taps
+from lightning_ood.model.weights import linear_map
 from lightning_ood.rows import ABSENT, Head, Rows
 from lightning_ood.tasks import task_named
 
@@ -155,7 +156,8 @@ class Reader:
         layout = self.layout
         if not layout.heads or not layout.outputs:
             return None
-        heads = [Head.of(self.modules[name], self.task.softmax) for name, _ in layout.heads]
+        maps = (linear_map(self.modules[name]) for name, _ in layout.heads)
+        heads = [Head.of(each, self.task.softmax) for each in maps]
         bias = torch.stack([head.bias for head in heads]).sum(0)
         return Head(torch.cat([head.weight for head in heads], 1), bias).scaled(1 / len(heads))
 

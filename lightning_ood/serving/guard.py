@@ -26,6 +26,7 @@ from lightning_ood.engine.data import (
     require_distinct,
     ungrouped,
 )
+from lightning_ood.engine.lockstep import require_shardable
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.passes import Engine, Lessons
 from lightning_ood.engine.rehearsal import reader_by_hand
@@ -97,12 +98,14 @@ class GuardedModel(nn.Module):
         self._options = Options(hints=hints, **options)
         self.model = model = self._runtime.model
         self.suite = suite
-        if calibration_data is not None:
-            engine = Engine(self._runtime, self._options, Lessons())
-            source = self._source("calibration_data", calibration_data)
-            self.suite = adopted(engine, suite, source, adapt)
-        self.alpha = suite.alpha if alpha is None else alpha
-        layout = layout_in(model, self.suite, self._options.hints)
+        engine = Engine(self._runtime, self._options, Lessons())
+        require_shardable(self._runtime.shards, suite.detectors.values())
+        with engine.in_step():
+            if calibration_data is not None:
+                source = self._source("calibration_data", calibration_data)
+                self.suite = adopted(engine, suite, source, adapt)
+            self.alpha = suite.alpha if alpha is None else alpha
+            layout = layout_in(model, self.suite, self._options.hints)
         if suite.provenance:
             _require_servable(layout, adapt)
         self._reader = reader_for(self._runtime, self.suite, layout, hints, adapt)
@@ -171,13 +174,13 @@ class GuardedModel(nn.Module):
             loader = as_loader("tuning_data", given, like, model, columns)
             outliers = Source("tuning_data", loader, Labels.FOREIGN)
         engine.runtime.share_buffers()
-        engine.weights()
-        with engine.runtime.undisturbed():
+        with engine.in_step(), engine.runtime.undisturbed():
+            engine.weights()
             reader = engine.probe_source(reference)
             _require_servable(reader.layout, adapt)
             fitted = fitting.fit(engine, reference, reader)
             suite, reader, _ = calibrate(engine, fitted, held_out, reference, outliers)
-        suite.provenance = fitting.provenance(engine, reader)
+            suite.provenance = fitting.provenance(engine, reader)
         hints = engine.options.hints
         guard = cls(model, suite, pool=hints.pool, adapt=adapt, extra_scores=hints.extra_scores)
         guard._options = replace(engine.options, reference_data=None, tuning_data=None)
@@ -210,7 +213,7 @@ class GuardedModel(nn.Module):
         self._check_weights()
         suite = self.suite.to(self._runtime.device)
         suite.alpha = self.alpha
-        with self._runtime.undisturbed():
+        with engine.in_step(), self._runtime.undisturbed():
             if suite.provenance:
                 # A `forward=` does itself what `adapt` stands in for.
                 reader = copy(self._reader)
@@ -263,7 +266,7 @@ class GuardedModel(nn.Module):
         def forward() -> Any:
             # Further passes need the input as it came, and gradients one from outside inference.
             given = cloned((args, kwargs)) if self._has_probes else (args, kwargs)
-            return network(*given[0], **given[1])
+            return self._runtime.call(network, _called, given)
 
         eagerly = self._compiled and not torch.compiler.is_compiling()
         with uncompiled if eagerly else nullcontext(), self._runtime.precision():
@@ -298,12 +301,17 @@ class GuardedModel(nn.Module):
 
     def _check_weights(self) -> None:
         if self._changes() != self._checked_at:
-            layout_in(self.model, self.suite, self._options.hints)
+            with Engine(self._runtime, self._options, Lessons()).in_step():
+                layout_in(self.model, self.suite, self._options.hints)
             self._checked_at = self._changes()
 
     def _changes(self) -> int:
         """Grows with every in-place change of the weights, such as `load_state_dict`."""
         return sum(map(changes_to, self._watched))
+
+
+def _called(network: nn.Module, arguments: tuple[tuple, dict[str, Any]]) -> Any:
+    return network(*arguments[0], **arguments[1])
 
 
 def _judge(

@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import (
     EMAWeightAveraging,
     StochasticWeightAveraging,
 )
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
 from lightning_ood import OODCallback
@@ -138,14 +137,3 @@ def test_ctrl_c_leaves_no_fit_and_no_hook(in_reference_pass):
     assert not list(Path().rglob("*.safetensors"))
     trainer(ood).test(model, datamodule=Data())
     assert_scores_match(ood.scores["id"], model, TEST[0])
-
-
-def test_sharded_strategies_are_refused_by_name():
-    class Sharded(Model):
-        def configure_model(self):
-            pass
-
-    with pytest.raises(ValueError, match="ModelParallelStrategy"):
-        (ood := OODCallback()).setup(
-            trainer(ood, strategy=ModelParallelStrategy()), Sharded(), "fit"
-        )
