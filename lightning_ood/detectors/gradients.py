@@ -144,7 +144,7 @@ class NAC(ProbingDetector):
         """By the log of a state's distance from the nearer of 0 and 1, which keeps its digits."""
         half, depth = self.bins // 2, logsigmoid(-self.steepness * products.abs()) + math.log(2)
         outwards = (half * depth / math.log(2 * _LEAST_STATE)).floor().clamp(0, half - 1)
-        return torch.where(products > 0, half + outwards, half - 1 - outwards).nan_to_num(0)
+        return torch.where(products >= 0, half + outwards, half - 1 - outwards).nan_to_num(0)
 
     def statistics(self) -> dict[str, Statistic]:
         return {"states": ForEachView(BinCounts(self.bins))}

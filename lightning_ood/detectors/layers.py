@@ -18,7 +18,7 @@ from lightning_ood.statistics.columns import ClassExtremes
 if TYPE_CHECKING:
     from lightning_ood.model.passes import Pass
 
-_CACHED_VALUES = 2**17
+_CACHED_VALUES = 2**18
 _SQUARINGS = 14
 
 
@@ -83,13 +83,11 @@ class Gram(ProbingDetector):
         """Those of `F F'` are `F` times its column sums, so no matrix is made."""
         # At most 1 in size, as the tenth power of a large activation would overflow.
         scale = torch.maximum(maps.amax((1, 2)), -maps.amin((1, 2))).clamp_min(1e-12)[:, None]
-        raised = maps = maps / scale[..., None]
-        roots = []
-        for power in range(1, self.powers + 1):
-            raised = raised * maps if power > 1 else maps
-            sums = (raised * raised.sum(1, keepdim=True)).sum(2)
-            roots.append(sums.abs().pow(1 / power).copysign(sums))
-        return torch.cat(roots, 1) * scale.square()
+        maps, raised, each_power = maps / scale[..., None], torch.ones_like(maps), []
+        for _ in range(self.powers):
+            each_power.append(raised.mul_(maps).sum(1, keepdim=True) @ raised.mT)
+        sums, powers = torch.cat(each_power, 1), torch.arange(1, self.powers + 1).to(maps)
+        return sums.abs().pow(1 / powers[:, None]).copysign(sums).flatten(1) * scale.square()
 
     def statistics(self) -> dict[str, Statistic]:
         return {"extremes": ForEachView(ClassExtremes())}

@@ -43,6 +43,8 @@ def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
     """Every tensor in a nested value, by its path, such as `logits` or `0`."""
     if isinstance(value, Tensor):
         return {path: value}
+    if value is None or isinstance(value, int | float | str):  # Most of what a trace meets.
+        return {}
     parts = (tensors_in(part, _joined(path, key)) for key, part in parts_of(value).items())
     return {path: tensor for part in parts for path, tensor in part.items()}
 

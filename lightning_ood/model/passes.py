@@ -61,6 +61,8 @@ class Pass:
         with torch.no_grad():
             own = rows.replace(views={name: rows.views[name] for name in layout.views})
             self.plain_rows = own.clone() if self._attached else own
+        # The taps refer to themselves, so the graph would otherwise wait for the garbage collector.
+        self._taps.kept.clear()
 
     @contextmanager
     def shown(self, layers: Collection[str], gradients: bool) -> Iterator[Self]:

@@ -89,7 +89,9 @@ def test_nac_is_the_coverage_of_each_units_histogram():
     half = np.geomspace(1e-6, 0.5, 26)[1:]
     edges, expected = np.r_[half, 1 - half[-2::-1]], 0
     for usual, new in zip(states(IMAGES[:240]), states(NEW), strict=True):
-        counts = (edges.searchsorted(usual)[:, None] == edges.searchsorted(new)).sum(0)
+        counts = (
+            edges.searchsorted(usual, "right")[:, None] == edges.searchsorted(new, "right")
+        ).sum(0)
         expected -= np.minimum(counts / 12, 1).mean(1)
     assert expected.std() > 0.02
     assert_close(scores(model, NAC(steepness=3e4)), expected)
