@@ -1,19 +1,20 @@
 """Each detector and loss that pytorch-ood also has, with matching settings.
 
-`python -m tests.benchmarks.peers` compares the losses.
+`python -m tests.benchmarks.peers` compares the losses, and the detectors that run the model.
 """
 
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 import torch
 from pytorch_ood import detector as peer
 from pytorch_ood import loss
+from scipy.stats import spearmanr
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from lightning_ood import GuardedModel, training
 from lightning_ood import detectors as ours
-from lightning_ood import training
 
 
 def pairs(weight, bias):
@@ -79,6 +80,72 @@ def pairs(weight, bias):
     return {detector.default_name(): (detector, fit) for detector, fit in both}
 
 
+def probing_pairs(model, rows):
+    """name -> (our detector, `fit(loader)` that returns the peer's `score(x)`).
+
+    `model` is a sequence of stages and then all the rest. `rows` is the size of the reference.
+    """
+    *stages, rest = model
+    layers, classes = [str(place) for place in range(len(stages))], rest[-1].out_features
+
+    def fitted(make):
+        return lambda loader: make().to(rest[-1].weight.device).fit(loader).predict
+
+    both = [
+        (ours.ODIN(), lambda _: peer.ODIN(model).predict),
+        (ours.NAC(coverage=50 / rows, layers=layers), fitted(lambda: peer.NACUE(model, stages))),
+        (ours.Gram(layers=layers), fitted(lambda: peer.Gram(rest, stages, classes, range(1, 6)))),
+        (ours.MultiMahalanobis(layers=layers), fitted(lambda: peer.MultiMahalanobis(stages))),
+        (ours.RankFeat(), lambda _: peer.RankFeat(model[:-1], rest).predict),
+        (ours.OpenMax(), fitted(lambda: peer.OpenMax(model))),
+    ]
+    return {detector.default_name(): (detector, fit) for detector, fit in both}
+
+
+def gram_on_all_rows(model, loader, usual):
+    """The peer's, with no random tenth held out, and with these mean overshoots of the layers."""
+    *stages, rest = model
+    gram = peer.Gram(rest, stages, rest[-1].out_features, range(1, 6)).to(rest[-1].weight.device)
+    gram.validation_fraction = 0
+    gram.fit(loader).layer_norm = torch.tensor([*usual.values()])
+    return gram.predict
+
+
+def openmax_on_every_class(model, loader):
+    """The peer's, in batches that predict every class. It takes any other to be at no distance."""
+    each_class = torch.eye(model[-1][-1].out_features, device=model[-1][-1].weight.device)
+    openmax = peer.OpenMax(model).to(each_class.device).fit(loader)
+    return lambda x: openmax.predict_logits(torch.cat([model(x), each_class]))[: len(x)]
+
+
+def compare_probing():
+    """Print how far the scores differ on a small trained network, and fail on any real gap."""
+    torch.manual_seed(0)
+    y = torch.arange(1500) % 10
+    x = torch.randn(1500, 3, 12, 12) + 0.5 * torch.randn(10, 3, 12, 12)[y]
+    new, loader = x[1000:] * torch.linspace(0.7, 1.5, 500)[:, None, None, None], []
+    loader += zip(x[:1000].split(100), y[:1000].split(100), strict=True)
+    stages = [
+        nn.Sequential(nn.Conv2d(before, after, 3), nn.BatchNorm2d(after), nn.ReLU())
+        for before, after in pairwise([3, 16, 24, 32])
+    ]
+    rest = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    optimizer = torch.optim.Adam((model := nn.Sequential(*stages, rest)).parameters(), 0.01)
+    for inputs, labels in loader * 5:
+        optimizer.zero_grad()
+        cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    for name, (detector, fit) in probing_pairs(model.eval(), 1000).items():
+        guard = GuardedModel.fit(model, loader, x[1000:], [detector])
+        if name == "gram":
+            fit = partial(gram_on_all_rows, model, usual=guard.suite.detectors[name].usual)
+        own, theirs = guard.evaluate(new).scores["id"][name], fit(loader)(new).detach()
+        theirs = theirs * (2 * 1000 if name == "multi_mahalanobis" else 1)
+        gap, rank = (own - theirs).abs().max() / theirs.std(), spearmanr(own, theirs).statistic
+        print(f"{name}: within {gap:.0e} of the scores' deviation, Spearman {rank:.5f}")
+        assert rank > 0.999
+
+
 def loss_pairs():
     """name -> (ours, the peer's), each of `(logits, labels)` with outliers labelled -1."""
 
@@ -118,3 +185,4 @@ def compare_losses():
 
 if __name__ == "__main__":
     compare_losses()
+    compare_probing()

@@ -1,5 +1,7 @@
 """Detection quality: of whole networks in `__main__`, and of saved features in `features`.
 
+`probing` has the detectors that run the model, on the same networks.
+
 The data is public, and none of it is in this repository:
 
 - `mnist.npz`: MNIST, by LeCun, Cortes and Burges.

@@ -20,6 +20,7 @@ import torch
 from tests.benchmarks.quality import report
 from tests.benchmarks.quality.catalogue import SCENARIOS, build
 from tests.benchmarks.quality.default import measure_default
+from tests.benchmarks.quality.scenario import Scenario
 
 
 def cached(folder: Path | None, name: str, make: Callable[[], Any]) -> Any:
@@ -33,12 +34,18 @@ def cached(folder: Path | None, name: str, make: Callable[[], Any]) -> Any:
     return torch.load(path, weights_only=False)
 
 
-def measure(name: str, folder: Path, cache: Path | None) -> report.Result:
+def scenario_of(name: str, folder: Path, cache: Path | None) -> tuple[Scenario, float]:
+    """And its network's skill."""
+
     def build_and_test():
         scenario = build(name, folder)
         return scenario, scenario.skill()
 
-    scenario, skill = cached(cache, name, build_and_test)
+    return cached(cache, name, build_and_test)
+
+
+def measure(name: str, folder: Path, cache: Path | None) -> report.Result:
+    scenario, skill = scenario_of(name, folder, cache)
     peers = {}
     if find_spec("pytorch_ood"):
         from tests.benchmarks.quality.rivals import measure_peers
@@ -48,9 +55,9 @@ def measure(name: str, folder: Path, cache: Path | None) -> report.Result:
     return report.Result(name, skill, data.is_regression, data.is_tabular, ours, peers)
 
 
-def main() -> None:
+def arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path, help="holds the files that this package lists")
     parser.add_argument("scenarios", nargs="*", help=f"by default all: {', '.join(SCENARIOS)}")
@@ -62,10 +69,14 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.scenarios if name not in SCENARIOS]:
         parser.error(f"no such scenario: {', '.join(unknown)}. Choose from {', '.join(SCENARIOS)}.")
+    args.scenarios = args.scenarios or list(SCENARIOS)
+    return args
 
+
+def main() -> None:
+    args, results = arguments(__doc__), []
     print(report.header())
-    results = []
-    for name in args.scenarios or SCENARIOS:
+    for name in args.scenarios:
         results.append(measure(name, args.folder, args.cache))
         print(report.row(results[-1]), flush=True)
     print(report.row_of_means(results), report.best_single_peers(results), sep="\n\n")

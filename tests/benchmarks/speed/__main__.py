@@ -12,7 +12,7 @@ import warnings
 
 import torch
 
-from tests.benchmarks.speed import detectors, metrics, serving, suite, trainer, wide
+from tests.benchmarks.speed import detectors, metrics, probes, serving, suite, trainer, wide
 from tests.benchmarks.speed.timing import COLUMNS, heading
 
 SECTIONS = {
@@ -26,9 +26,11 @@ SECTIONS = {
     "trainer": trainer.run,
     "serving": serving.run,
     "detectors": detectors.run,
+    "probes": probes.run,
 }
 OWN_COLUMNS = {
     detectors.run: detectors.COLUMNS,
+    probes.run: probes.COLUMNS,
     wide.run: wide.COLUMNS,
     serving.run: serving.COLUMNS,
 }
