@@ -135,10 +135,11 @@ class NAC(ProbingDetector):
 
     def probe(self, run: "Pass") -> dict[str, Tensor]:
         slopes = run.map_gradients(-run.rows.logits.log_softmax(1).mean(1))
-        return {
-            name: self._bin((values * slopes[name]).sum(2) / run.positions(name))
-            for name, values in run.maps.items()
-        }
+        maps = run.maps
+        if not slopes or (self.layers and len(slopes) < len(maps)):
+            idle = [name for name in maps if name not in slopes]
+            raise ValueError(f"No gradient reaches {idle}. Give {self.name!r} other `layers=`.")
+        return {n: self._bin((maps[n] * x).sum(2) / run.positions(n)) for n, x in slopes.items()}
 
     def _bin(self, products: Tensor) -> Tensor:
         """By the log of a state's distance from the nearer of 0 and 1, which keeps its digits."""

@@ -118,7 +118,7 @@ class RankFeat(ProbingDetector):
     """The energy, after the last map has lost its top singular component (arXiv:2209.08590)."""
 
     name = "rankfeat"
-    needs = ("logits", "maps")
+    needs = ("logits", "maps", "other_maps")
 
     def choose_layers(self, stages: list[str], maps: list[str]) -> list[str]:
         return maps[-1:]

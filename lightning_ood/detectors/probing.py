@@ -13,7 +13,7 @@ from lightning_ood.rows import Rows
 if TYPE_CHECKING:
     from lightning_ood.model.passes import Pass
 
-OF_THE_MODEL = frozenset({"input", "views", "maps", "gradients"})
+OF_THE_MODEL = frozenset({"input", "views", "maps", "other_maps", "gradients"})
 """The needs that only a probe can meet."""
 
 
@@ -22,7 +22,7 @@ class ProbingDetector(Detector):
     """A detector whose `probe` runs with each batch and yields the view that it is fitted on.
 
     Its `needs` may also name the model's `input`, the pooled `views` or the whole `maps` of its
-    layers, and `gradients`. The pass keeps only what some probe needs.
+    layers, passes with `other_maps`, and `gradients`. The pass keeps only what some probe needs.
 
     Attributes:
         layers: Submodules' names. By default a few stages over the model's depth.

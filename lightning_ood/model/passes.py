@@ -108,12 +108,11 @@ class Pass:
         return self._as_input(slopes)
 
     def map_gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        """Of each row's `loss`, shaped like `maps`."""
+        """Of each row's `loss`, shaped like `maps`, without the layers that have no say in it."""
         outputs = {name: self._kept_output(name) for name in self._layers}
         tensors: list[Any] = [first_tensor(each) for each in outputs.values()]
-        found = dict(zip(outputs, self._gradients(loss, tensors), strict=True))
-        if lacking := [name for name, each in found.items() if each is None]:
-            raise ValueError(f"No gradient reaches {lacking}. Choose other `layers=`.")
+        slopes = zip(outputs, self._gradients(loss, tensors), strict=True)
+        found = {name: each for name, each in slopes if each is not None}
         return {n: self._as_map(n, _with_first(outputs[n], x))[0] for n, x in found.items()}
 
     def again(self, input: Tensor | None = None, maps: Mapping[str, Tensor] | None = None) -> Rows:

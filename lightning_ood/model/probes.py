@@ -56,10 +56,10 @@ class Probes:
             )
         probing = (each for each in detectors if isinstance(each, ProbingDetector))
         self.detectors = [each for each in probing if each.name in layout.probes]
-        self._needs: dict[str, list[str]] = {}
+        self.needs: dict[str, list[str]] = {}
         for detector in self.detectors:
             for need in detector.needs:
-                self._needs.setdefault(need, []).extend(layout.probes[detector.name])
+                self.needs.setdefault(need, []).extend(layout.probes[detector.name])
 
     def __bool__(self) -> bool:
         return bool(self.detectors or self._functions)
@@ -74,7 +74,7 @@ class Probes:
             )
         wants_graph, found = torch.is_grad_enabled(), dict[str, Any]()
         with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):
-            run = Pass(reader, forward, batch, self._needs)
+            run = Pass(reader, forward, batch, self.needs)
             for detector in self.detectors:
                 layers = reader.layout.probes[detector.name]
                 with run.shown(layers, "gradients" in detector.needs) as shown:
@@ -82,7 +82,7 @@ class Probes:
             output, rows = run.output, run.plain_rows
             del run  # With its graph and its maps.
             found |= {name: self._extra(name, reader, batch, rows) for name in self._functions}
-        if not wants_graph and "gradients" in self._needs:
+        if not wants_graph and "gradients" in self.needs:
             output = apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
         views = dict(rows.views)
         for name, view in found.items():
@@ -160,8 +160,20 @@ def settle(
         layout.sources = sources_of(batch, labels, given)
         unused = tensors_in(as_items(batch)).keys() - layout.sources.keys()
         layout.batch = outline(batch, labels | {at for at in unused if last_key(at) in LABEL_KEYS})
+    if reader.probes and (changed := reader.probes.needs.get("other_maps")):
+        _require_effect(Pass(reader, forward, batch, {"maps": changed}), changed)
     if layout.scale is not None:
         alike = {n: x for n, x in rows.views.items() if x.shape == rows.features.shape}
         tolerance = 1e-2 * rows.features.norm()  # Of half precision.
         pooled = (name for name, x in alike.items() if (x - rows.features).norm() < tolerance)
         layout.pooled_layer = next(pooled, None)
+
+
+def _require_effect(run: Pass, layers: list[str]) -> None:
+    with run.shown(layers, gradients=False) as shown:
+        for name, maps in shown.maps.items():
+            if shown.again(maps={name: 1 - maps}).first_column.equal(shown.rows.first_column):
+                raise ValueError(
+                    f"A detector changes the map of {name!r}, which has no effect on the model's "
+                    "output, as when only an RNN's last state is used. Name other `layers=`."
+                )

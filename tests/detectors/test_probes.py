@@ -252,7 +252,7 @@ def test_padding_has_no_say(kind):
     real = torch.arange(12) < torch.randint(5, 13, (300, 1))
     if kind is Words:
         x, longer = torch.randint(1, 20, (300, 12)) * real, (0, 30)
-        detectors = [Gram(layers=["embedding", "rnn"]), NAC(1e4, layers=["embedding"])]
+        detectors = [Gram(layers=["embedding", "rnn"]), NAC(1e4)]
     else:
         x, longer, detectors = torch.randn(300, 12, 4) * real[..., None], (0, 0, 0, 30), [*PROBING]
     guard = guarded(kind(), detectors, x)
@@ -275,6 +275,11 @@ def test_the_input_changes_for_every_branch_that_reads_it():
 def test_says_why_it_cannot_work():
     with pytest.raises(ValueError, match=r"(?s)'odin' changes the input.*Token ids"):
         guarded(Words(), ["odin"], torch.randint(1, 20, (300, 12)))
+    with pytest.raises(ValueError, match=r"No gradient reaches \['rnn'\]"):
+        guarded(Words(), [NAC(layers=["embedding", "rnn"])], torch.randint(1, 20, (300, 12)))
+    layers = {"rnn": nn.GRU(6, 8, batch_first=True), "fc": nn.Linear(8, 3)}
+    with pytest.raises(ValueError, match="'rnn', which has no effect"):
+        guarded(Wrapper(lambda m, x: m.fc(m.rnn(x)[1][0]), **layers), ["rankfeat"], IMAGES[:, 0])
     with pytest.raises(ValueError, match="'nac' needs softmax"):
         guarded(convnet(), ["nac"], y=torch.randn(300, 3), task="regression")
     with pytest.raises(ValueError, match="`layers`"):
