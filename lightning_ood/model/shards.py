@@ -43,7 +43,9 @@ class Shards:
 
     def __init__(self, outer: nn.Module, mesh: Any) -> None:
         self._modules = modules = list(outer.modules())
-        self._wrappers = [each for each in modules if is_a(each, "FullyShardedDataParallel")]
+        self._wrappers: list[Any] = [
+            each for each in modules if is_a(each, "FullyShardedDataParallel")
+        ]
         self._units: list[Any] = [each for each in modules if is_a(each, "FSDPModule")]
         self._slices = {k: v for each in self._wrappers for k, v in private.slices(each).items()}
         self.reshard()
@@ -62,13 +64,15 @@ class Shards:
             each for each in modules if self.is_tensor_parallel and private.is_styled(each)
         ]
         self.exchanging = list(dict.fromkeys([*self._wrappers, *self._units, *self._split]))
-        kinds = [each.device_type for each in meshes]
-        self.device = torch.device(kinds[0] if kinds else "cpu")
+        self.device = self._device(outer, meshes)
+
+    def _device(self, outer: nn.Module, meshes: list[Any]) -> torch.device:
         """Where the model computes, even if its weights are offloaded."""
         if self._wrappers:
-            self.device = self._wrappers[0].compute_device  # type: ignore[assignment]
-        elif self.device.type != "cpu":
-            self.device = torch.device(kinds[0], torch.accelerator.current_device_index())
+            return self._wrappers[0].compute_device
+        if meshes and (kind := meshes[0].device_type) != "cpu":
+            return torch.device(kind, torch.accelerator.current_device_index())
+        return next((each.device for each in outer.parameters()), torch.device("cpu"))
 
     def _data_parallel(self, meshes: list[Any]) -> Any:
         """Its mesh or, where that is all ranks or only this one, its size."""

@@ -228,7 +228,7 @@ class Trace:
             fits = args and args[0].shape == ids.shape
             return ((args[0] + (real & ~earlier)) % layer.num_embeddings,) if fits else None
 
-        with layer.register_forward_pre_hook(change):
+        with layer.register_forward_pre_hook(change, prepend=True):  # Before they become a DTensor.
             changed = tensors_in(self._forward())[path]
         before, after = (each[..., :64][earlier].float() for each in (self.outputs[path], changed))
         return not (before - after).norm() > 1e-5 * before.norm()

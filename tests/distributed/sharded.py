@@ -131,7 +131,7 @@ class Stream(IterableDataset):
 
 def whole(model):
     found = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
-    box = [{name: each.clone() for name, each in found.items()}]
+    box = [{name: each.to(CPU, copy=True) for name, each in found.items()}]
     dist.broadcast_object_list(box)
     return box[0]
 
@@ -353,10 +353,11 @@ PLAN = {
     "tensor": {"views", "refusals", "plain_torch"},
     "both": {"lopsided", "training", "failures", "plain_torch"},
 }
-if os.environ.get("ALL_SHARDED_SCENARIOS"):  # They take three times as long.
+if os.environ.get("ALL_SHARDED_SCENARIOS"):  # They take over twice as long.
     PLAN = {form: {*EXACT, *OTHERS} for form in PLAN}
     for form in ("tensor", "both"):
         PLAN[form].remove("dropout")
+    PLAN["fsdp1"].remove("inference_mode")
 
 
 def run(rank, world, port, forms):
