@@ -167,3 +167,53 @@ def test_noise_that_is_made_on_the_gpu_repeats_from_pass_to_pass():
     first = guard.evaluate(loader(FAR)).scores
     torch.randn(9, device="cuda")
     torch.testing.assert_close(guard.evaluate(loader(FAR)).scores, first)
+
+
+SHARDED = """
+import torch.distributed as dist
+from lightning.pytorch import strategies
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning_ood import GuardedModel, OODCallback
+from tests.distributed.sharded import Block, Module, whole
+from tests.support import *
+
+
+def runner(*callbacks):
+    return trainer(*callbacks, accelerator="cuda", devices=2, strategy=strategies.{strategy})
+
+
+best, ood = ModelCheckpoint("run", monitor="epoch"), OODCallback()
+runner(ood, best).fit(Module(), loader(*TRAIN), loader(*VAL))
+tester = runner(later := OODCallback())
+tester.test(Module(), loader(*TEST), ckpt_path=best.best_model_path)
+model = Module()
+if isinstance(tester.strategy, strategies.DeepSpeedStrategy):
+    model.load_state_dict(tester.lightning_module.state_dict())
+else:
+    model.load_state_dict(whole(tester.strategy.model))
+expected = GuardedModel(model, later.suite).evaluate(loader(*TEST)).scores
+torch.testing.assert_close(later.scores, expected, rtol=1e-2, atol=1e-2)
+print(dist.get_backend(), "agrees")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "FSDPStrategy(auto_wrap_policy={Block})",
+        "FSDPStrategy(auto_wrap_policy={Block}, state_dict_type='sharded', cpu_offload=True)",
+        "ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)",
+        "ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)",
+        "DeepSpeedStrategy(stage=1)",
+        "DeepSpeedStrategy(stage=2)",
+    ],
+)
+def test_the_best_sharded_checkpoints_fit_serves_the_plain_model(strategy):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    if "DeepSpeed" in strategy:
+        pytest.importorskip("deepspeed")
+    Path("sharded.py").write_text(SHARDED.format(strategy=strategy))
+    assert "nccl agrees" in finished(python("sharded.py"))
