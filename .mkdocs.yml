@@ -24,6 +24,7 @@ nav:
   - training.md
   - suite.md
   - detectors.md
+  - extending.md
   - metrics.md
   - credibility.md
   - checkpoints.md

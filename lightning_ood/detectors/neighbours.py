@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ood.checks import require_count
+from lightning_ood.checks import require_count, require_fraction
 from lightning_ood.detectors.base import Detector
 from lightning_ood.functional.compact import InSpan, along, inner_packed, packed, span, split
 from lightning_ood.functional.density import Kernels, check_bandwidth
@@ -46,17 +46,23 @@ class KNN(InSpan, _Searching):
 
     Attributes:
         k: With fewer rows than this in the bank, the farthest is used.
-        normalize: Compare features at unit length.
+        normalize: Compare features at unit length, which they are given after any whitening.
         whiten: Measure in the bank's covariance, so that neither the columns' units nor their
             correlations matter. It suits tables.
+        shrinkage: How far whitening first moves the columns' correlations towards zero.
     """
 
     k: int = 1
     normalize: bool = True
     whiten: bool = False
+    shrinkage: float = 1e-3
 
     bulk = ("points",)
     ids = None  # Of the points, in the reference data, if they came with any.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_fraction(self.shrinkage, "shrinkage")
 
     @property
     def index(self) -> Index:
@@ -69,12 +75,15 @@ class KNN(InSpan, _Searching):
 
     def fit(self, bank: FeatureBank) -> None:
         points, self.ids = bank.features(), ids_of(bank.keys.sort().values)
-        if self.normalize:
+        if self.normalize and not self.whiten:
             points /= length(points)[:, None]
         self.centre = points.mean(0) if self.normalize else typical(points)
         self.points = points.sub_(self.centre)
         if self.whiten:
             self._whiten_points()
+            self.points = (
+                self.points / length(self.points)[:, None] if self.normalize else self.points
+            )
         self.half_norms = -squared_length(self.points) / 2
         self.sketch = self.index.best_sketch(self.k)
 
@@ -88,7 +97,7 @@ class KNN(InSpan, _Searching):
         self.axes = span(points)
         points = along(points, self.axes)
         covariance = torch.atleast_2d(points.T.cov(correction=0))
-        matrix, _, ridge = whiten(covariance, shrinkage=1e-3, width=len(scales))
+        matrix, _, ridge = whiten(covariance, shrinkage=self.shrinkage, width=len(scales))
         if self.axes is None:
             self.whitening = packed(matrix / scales).to(self.points)
             self.points = inner_packed(self.points, self.whitening)
@@ -118,12 +127,18 @@ class KNN(InSpan, _Searching):
         return slopes.square() / (squared_length(steps) + self.outside * missed)
 
     def _centred(self, rows: Rows) -> Tensor:
-        return (rows.unit_features if self.normalize else rows.features) - self.centre
+        return (
+            rows.unit_features if self.normalize and not self.whiten else rows.features
+        ) - self.centre
 
     def _queries(self, centred: Tensor) -> tuple[Tensor, Tensor | float]:
         """In the points' coordinates, and the squared length of what those miss."""
         queries, missed = split(centred if self.axes is None else centred / self.scales, self.axes)
-        return inner_packed(queries, self.whitening) if self.whiten else queries, missed
+        queries = inner_packed(queries, self.whitening) if self.whiten else queries
+        if not (self.whiten and self.normalize):
+            return queries, missed
+        squares = (squared_length(queries) + self.outside * missed).clamp_min(1e-30)
+        return queries * squares.rsqrt()[:, None], missed / squares
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_ood.model.batches import (
     FORWARD_HINT,
+    LABEL_KEYS,
     as_items,
     first_tensor,
     last_key,
@@ -121,7 +122,8 @@ def label_paths(task: Task, batch: Any, get_labels: Callable[[Any], Any] | None)
     paths: frozenset[str] = frozenset()
     with suppress(ValueError, LookupError, TypeError):  # The passes will say what is wrong.
         paths = paths_of(find, batch)
-    return frozenset() if next(iter(tensors_in(as_items(batch))), None) in paths else paths
+    inputs = (path for path in tensors_in(as_items(batch)) if last_key(path) not in LABEL_KEYS)
+    return frozenset() if next(inputs, None) in paths else paths
 
 
 def _require_blind(trace: Trace, predicted: Tensor | None, labels: frozenset[str]) -> None:

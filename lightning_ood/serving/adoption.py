@@ -167,4 +167,5 @@ def _require_recognised(fit: Fit, scores: Scores) -> None:
 def _has_moved(fit: Fit, name: str, scores: Scores) -> bool:
     if name not in fit.detectors:
         return True
-    return bool(fit.calibration) and bool(fit.drift_p_value(scores[name], name) < 1e-3)
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns of two nearly equal sets.
+        return bool(fit.calibration) and bool(fit.drift_p_value(scores[name], name) < 1e-3)

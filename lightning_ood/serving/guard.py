@@ -1,6 +1,5 @@
 """A model that says, beside each output, whether to trust it."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_ood.credibility.naming import columns_of
-from lightning_ood.detectors.catalogue import COMBINED, Detectors
+from lightning_ood.detectors.catalogue import Detectors
 from lightning_ood.engine import fitting, report
 from lightning_ood.engine.calibration import calibrate
 from lightning_ood.engine.data import (
@@ -42,10 +41,8 @@ from lightning_ood.model.weights import weights
 from lightning_ood.private import changes_to, is_compiled, traced_as_in_export
 from lightning_ood.rows import Rows
 from lightning_ood.serving.adoption import adopted, reader_for
-from lightning_ood.statistics.base import moved
-from lightning_ood.suite.detect import Scores, per_row
+from lightning_ood.serving.judge import GraphInputs, Judge, WithInputs
 from lightning_ood.suite.explanation import compared, explanation
-from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.suite import DetectorSuite, fit_of, input_columns
 from lightning_ood.suite.threshold import Threshold
 
@@ -77,6 +74,8 @@ class GuardedModel(nn.Module):
         extra_scores: Those that the suite was fitted with, as a file holds no code.
         options: How to read `calibration_data`, as for `evaluate`.
     """
+
+    _graph_inputs: GraphInputs
 
     def __init__(
         self,
@@ -120,10 +119,11 @@ class GuardedModel(nn.Module):
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        self._threshold = Threshold.of(fit_of(self.suite), alpha, self.suite.confidence)
+        fit = self._judged_by = fit_of(self.suite)
+        self._judge = Judge(fit._replace(seen={}), Threshold.of(fit, alpha, self.suite.confidence))
         self._alpha = alpha
-        # A compiled graph holds the suite and the threshold as constants, and is kept by this mark.
-        self._mark = uuid.uuid4().hex
+        # No submodule, or a cast of the guard would reach these buffers.
+        vars(self)["_graph_inputs"] = GraphInputs(self._judge)
 
     @classmethod
     def fit(
@@ -226,8 +226,10 @@ class GuardedModel(nn.Module):
         self._require_ready()
         if torch.compiler.is_dynamo_compiling():
             wrap = torch.compiler.disable if self._has_probes else traced_as_in_export
-            return Guarded(*wrap(_judge)(self, self._mark, args, kwargs))
-        judged: Any = _judge(self, self._mark, args, kwargs)
+            inputs = self._graph_inputs
+            return Guarded(*wrap(_in_graph)(self, inputs, inputs.mark, args, kwargs))
+        output, rows = self._read(args, kwargs)
+        judged: Any = output, *self._judge(rows)[1:]
         # An exported file that named our tuple could not be loaded without this library.
         return judged if torch.compiler.is_exporting() else Guarded(*judged)
 
@@ -246,8 +248,8 @@ class GuardedModel(nn.Module):
         if len(args) == 1 and (isinstance(args[0], np.ndarray) or columns_of(args[0])):
             table = as_inputs("x", args[0], self.model, input_columns(self.suite))
             args = (self._runtime.transfer(table),)
-        _, fit, rows = self._read(args, kwargs)
-        scores, p_value, is_ood = self._verdicts(fit, rows)
+        fit, rows = self._judge.fit, self._read(args, kwargs)[1]
+        scores, p_value, is_ood = self._judge(rows)
         reasons = explanation(fit, scores, compared(fit, rows, self._reader.layout.is_table))
         return {"p_value": p_value.cpu().numpy(), "is_ood": is_ood.cpu().numpy()} | reasons
 
@@ -258,10 +260,12 @@ class GuardedModel(nn.Module):
             )
         if not torch.compiler.is_compiling():
             self._check_weights()
+            if fit_of(self.suite) is not self._judged_by:  # It has been calibrated again.
+                self.alpha = self._alpha
 
-    def _read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Fit, Rows]:
+    def _read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Rows]:
         args, kwargs = self._runtime.convert((args, kwargs))
-        network, fit = self._reader.network, fit_of(self.suite)
+        network = self._reader.network
 
         def forward() -> Any:
             # Further passes need the input as it came, and gradients one from outside inference.
@@ -271,13 +275,7 @@ class GuardedModel(nn.Module):
         eagerly = self._compiled and not torch.compiler.is_compiling()
         with uncompiled if eagerly else nullcontext(), self._runtime.precision():
             output, rows = self._reader.run(forward, Arguments(args, kwargs))
-        return output, fit, fit.conform(rows)
-
-    def _verdicts(self, fit: Fit, rows: Rows) -> tuple[Scores, Tensor, Tensor]:
-        scores = per_row(fit.score(rows))
-        predicted = fit.predicted(rows) if fit.per_class else None
-        p_value = fit.p_value(scores[COMBINED], COMBINED, predicted)
-        return scores, p_value, self._threshold(p_value, predicted)
+        return output, self._judge.fit.conform(rows)
 
     def _source(
         self, name: str, data: Data, like: DataLoader | None = None, labels: Labels = Labels.ID
@@ -294,8 +292,7 @@ class GuardedModel(nn.Module):
     def _follow_model(self) -> None:
         """The suite takes the model's device, but keeps its own precision."""
         self.suite = self.suite.to(self._runtime.device)
-        self._threshold = moved(self._threshold, self._runtime.device)
-        self._mark = uuid.uuid4().hex
+        self.alpha = self._alpha
         self._watched = [tensor for _, tensor in weights(self.model) if not tensor.is_inference()]
         self._checked_at = self._changes()
 
@@ -314,11 +311,14 @@ def _called(network: nn.Module, arguments: tuple[tuple, dict[str, Any]]) -> Any:
     return network(*arguments[0], **arguments[1])
 
 
-def _judge(
-    guard: GuardedModel, mark: str, args: tuple, kwargs: dict[str, Any]
+def _in_graph(
+    guard: GuardedModel, inputs: GraphInputs, mark: str, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[Any, Tensor, Tensor]:
-    output, fit, rows = guard._read(args, kwargs)
-    return output, *guard._verdicts(fit, rows)[1:]
+    # The backend "eager" does not trace this, but runs it on every call.
+    tracing = torch.compiler.is_compiling() and not guard._has_probes
+    with WithInputs(inputs) if tracing else nullcontext():
+        output, rows = guard._read(args, kwargs)
+        return output, *guard._judge(rows)[1:]
 
 
 def _require_servable(layout: Layout, adapt: Callable[[Any], Any] | None) -> None:

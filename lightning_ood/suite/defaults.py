@@ -26,7 +26,9 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
     """
     rows = rows.replace(views={n: x for n, x in rows.views.items() if not n.startswith(PROBED)})
     novelty = rows.task.default_detectors(available)
+    stages = [each for each in rows.views if each not in (INPUT, PERPLEXITY)]
     usable = [each for each in (*novelty, MutualInformation()) if not each.lacks(available)]
+    usable += rows.task.view_detectors(stages)
     shift: list[Detector] = []
     if "features" in rows and "logits" in available:
         # The others see only directions, or take huge activations for confidence.

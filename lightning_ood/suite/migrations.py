@@ -1,5 +1,7 @@
 """From each released format version to the next. `tests/saved` holds files of all of them."""
 
+import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +27,13 @@ def _from_1(tree: Tree) -> Tree:
         mean = {field: column[counted] for field, column in mean.items()}
         names = [name for name, counts in zip(names, counted, strict=True) if counts]
     if provenance := tree["provenance"] or None:
+        # Its names kept the level that torch's wrapper for activation checkpointing inserts.
+        text = re.sub(
+            r"\._checkpoint_wrapped_module\b|_checkpoint_wrapped_module\.",
+            "",
+            json.dumps(provenance),
+        )
+        provenance = json.loads(text)
         provenance["layout"] |= {"views": {}, "padding": None}
         provenance |= {"left_out": None, "data": []}
     return {

@@ -1,6 +1,6 @@
 """The task interface. Its defaults are those of a model that gives logits for each input."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -139,6 +139,10 @@ class Task:
         else:
             return [nearest]
         return [gaussian, nearest, detectors.FDBD(), self.confidence_detector()]
+
+    def view_detectors(self, views: Sequence[str]) -> list[Detector]:
+        """Any of novelty that read views, which come in the order of their depth."""
+        return []
 
     def confidence_detector(self) -> Detector:
         return detectors.GEN()

@@ -1,6 +1,6 @@
 """Models that predict at each token: its class, or the token after it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -51,6 +51,10 @@ class Tokens(Segmentation):
         )
         return Targets(values, unknown & rows.real, ignored | ~rows.real, odd & rows.real)
 
+    def view_detectors(self, views: Sequence[str]) -> list[Detector]:
+        """The logits of a few tags say little of what a sequence is about."""
+        return [_nearest_text(view) for view in dict.fromkeys([*views[:1], *views[-1:]])]
+
     def counted(self, rows: Rows, targets: Targets | None) -> Tensor:
         """Tokens without a label count too, as all do in unlabelled OOD data.
 
@@ -82,6 +86,16 @@ class LanguageModel(Generic):
         layout.views[PERPLEXITY] = View(maker, "flat", 2)
 
     def default_detectors(self, available: Collection[str]) -> list[Detector]:
-        """Whitened, as a few huge activations would otherwise decide every distance."""
-        nearest = KNN(normalize=False, whiten=True, bank_size=SMALL_BANK)
-        return [nearest] if "features" in available else []
+        return [_nearest_text(None)] if "features" in available else []
+
+    def view_detectors(self, views: Sequence[str]) -> list[Detector]:
+        """The stem knows a text's words, and the last layer mostly what may follow them."""
+        return [_nearest_text(view) for view in views[:1]]
+
+
+def _nearest_text(view: str | None) -> Detector:
+    """By the cosine after some whitening, or a few huge activations would decide every distance."""
+    name = "knn" if view is None else f"knn_{view}"
+    return KNN(
+        whiten=True, shrinkage=0.5, bank_size=SMALL_BANK, name=name, view=view, evidence="novelty"
+    )

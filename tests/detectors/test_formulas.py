@@ -143,3 +143,16 @@ def test_follows_its_formula(detector, formula, dtype):
 def test_k_above_the_bank_size_takes_the_farthest_row():
     found = DetectorSuite([KNN(k=50)]).fit(Z[:5]).score(X)["knn"]
     np.testing.assert_allclose(found, cdist(normalize(X), normalize(Z[:5])).max(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [200, 10])
+def test_whitened_knn_at_unit_length_is_the_nearest_by_cosine(rows):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(rows + 9, 24)) @ generator.normal(size=(24, 24)) + 50
+    reference, queries = x[:rows], x[rows:]
+    suite = DetectorSuite([KNN(whiten=True, shrinkage=0.5)]).fit(reference)
+    shrunk = (np.corrcoef(reference.T) + np.eye(24)) / 2
+    white = (x - reference.mean(0)) / reference.std(0) @ np.linalg.cholesky(np.linalg.inv(shrunk))
+    white /= np.linalg.norm(white, axis=1, keepdims=True)
+    expected = np.linalg.norm(white[rows:, None] - white[:rows], axis=2).min(1)
+    np.testing.assert_allclose(suite.score(queries)["knn"], expected, rtol=1e-4)

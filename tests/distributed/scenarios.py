@@ -23,7 +23,7 @@ from lightning_ood.detectors import KNN, MSP
 from tests import support
 from tests.detectors.samples import NearestMean
 from tests.metrics.cases import CASES, IS_OOD, ROWS, SCORES
-from tests.support import CHECKED, FAR, TEST, TRAIN, VAL, Model, loader
+from tests.support import CHECKED, FAR, TEST, TRAIN, VAL, Model, blobs, loader
 
 WORLD, DEVICES = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
 NODES = WORLD // DEVICES
@@ -265,6 +265,11 @@ EXACT = {
         callback={
             "detectors": [KNN(bank_size=50), NearestMean(), MSP(fit_temperature=True), "she"]
         },
+    ),
+    "tuned_by_class": lambda: evaluate(
+        loader(*TEST),
+        val=loader(*blobs(400, 5)),
+        callback={"tuning_data": loader(FAR[:21] / 2), "per_class": True, "confidence": 0.8},
     ),
     "sampled_copies": lambda: sampled("copies"),
     "sampled_shards": lambda: sampled("shards"),

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_ood import OODCallback
+from lightning_ood import GuardedModel, OODCallback
 from lightning_ood.model.trace import LinearCall
 from tests.networks import Wrapper, assert_close, assert_features, body, network, plain, run
 from tests.support import TEST, TRAIN, OnAppleGPU, trainer
@@ -93,3 +93,17 @@ def test_a_regressors_output_on_an_apple_gpu_is_compared_on_the_cpu():
     result = torch.randn(9, 2)
     call = LinearCall("fc", 0, result, result.as_subclass(OnAppleGPU))
     assert call.holds((3 * result[:, 1] + 4).as_subclass(OnAppleGPU), rescaled=True)
+
+
+def test_labels_that_come_first_in_a_dict_are_still_kept_from_the_scores():
+    class Conditioned(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = torch.nn.Linear(8, 3)
+
+        def forward(self, batch):
+            return self.fc(batch["x"] + batch["label"][:, None])
+
+    data = [{"label": TRAIN[1], "x": TRAIN[0]}]
+    with pytest.raises(ValueError, match="seems to be the labels"):
+        GuardedModel.fit(Conditioned(), data, data)

@@ -1,5 +1,6 @@
 """Every released format opens, and gives the scores that its release gave."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from safetensors.torch import load_file
 
 from lightning_ood import DetectorSuite, GuardedModel, OODCallback
 from lightning_ood.detectors import CATALOGUE
+from lightning_ood.suite import storage
+from lightning_ood.suite.migrations import upgraded
 from tests.saved.cases import CASES, QUERIES, by_hand_inputs
 from tests.support import TEST, Model, loader, trainer
 
@@ -72,3 +75,17 @@ def test_checkpoint_state_of_version_1_still_leads_to_its_fit():
     torch.save(checkpoint, "moved/model.ckpt")
     (logged,) = trainer(OODCallback()).test(Model(), loader(*TEST), ckpt_path="moved/model.ckpt")
     assert logged["ood_test/id/flagged"] < 0.15
+
+
+def test_version_1_names_lose_the_level_of_activation_checkpointing():
+    path = next(
+        each for each in (SAVED / "v1" / "classifier").rglob("*") if storage.metadata_of(each)
+    )
+    text = storage.metadata_of(path)["tree"]
+    wrapped = text.replace('"net.', '"net._checkpoint_wrapped_module.')
+    assert wrapped != text
+    found, expected = (
+        upgraded(json.loads(each, object_hook=lambda n: None if "$tensor" in n else n), 1)
+        for each in (wrapped, text)
+    )
+    assert found["provenance"] == expected["provenance"]

@@ -11,7 +11,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(50, 16)
         layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.encoder = nn.TransformerEncoder(layer, 2)
         self.fc = nn.Linear(16, 3)
 
     def forward(self, ids, padding_mask):

@@ -1,10 +1,20 @@
+import shutil
+
 import onnxruntime
 import pytest
 import torch
 
 from lightning_ood import GuardedModel
 from lightning_ood.detectors import CATALOGUE
-from tests.serving.guards import KINDS, assert_same_verdicts, batches, guard_of, sentences, table
+from tests.serving.guards import (
+    KINDS,
+    assert_same_verdicts,
+    batches,
+    guard_of,
+    mlp,
+    sentences,
+    table,
+)
 from tests.support import FAR, TEST, by_hand, finished, fit, python
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*axis name")
@@ -48,6 +58,21 @@ def test_compiles_as_one_graph_for_any_batch_size(kind):
         with torch.compiler.set_stance("fail_on_recompile"):
             for x in list(trials(inputs))[1:]:
                 assert_same_verdicts(compiled(*x), guard(*x))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the default backend needs a C++ compiler")
+def test_compiles_with_the_default_backend_and_a_tensor_that_is_no_buffer():
+    class Standardising(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mixing, self.network = torch.randn(8, 8), mlp()
+
+        def forward(self, x):
+            return self.network(x @ self.mixing.T)
+
+    guard, (x,) = GuardedModel.fit(Standardising(), batches(table), batches(table)), table(20)
+    with torch.no_grad():
+        assert_same_verdicts(torch.compile(guard, fullgraph=True)(x), guard(x))
 
 
 def test_a_compiled_graph_serves_only_its_own_suite_and_alpha():

@@ -45,6 +45,13 @@ def test_one_row_at_a_time_flags_about_alpha():
     assert flagged.float().mean() == pytest.approx(0.05, abs=0.025)
 
 
+def test_follows_its_suite_when_that_is_calibrated_again():
+    _, model = fit()
+    guarded = GuardedModel(model, by_hand(model))
+    guarded.suite.calibrate(model.features(blobs(500, 7)[0]))
+    assert guarded(TEST[0]).p_value.equal(guarded.suite.p_value(model.features(TEST[0])))
+
+
 def test_a_non_finite_row_is_flagged_alone(served):
     guarded, x = GuardedModel(*served), TEST[0].clone()
     x[0, 0], x[1, 1] = torch.nan, torch.inf

@@ -11,6 +11,17 @@ from tests.benchmarks.peers import pairs
 from tests.benchmarks.speed.inputs import features, queries
 from tests.benchmarks.speed.timing import duration, fastest, ranked_alike, rounded, row
 
+NOTES = """
+Each is fitted on 20,000 rows and scores 5,000, with 512 features and 100 classes. One that learns
+nothing from the rows is fitted on one. "Over bare" is our time over that of our products alone, and
+the target is 2x the peer or at most 1.3x over bare. The three columns after it are from
+`torch.profiler`, which adds time of its own and does not see NumPy's sorts.
+
+A detector that misses its target spends the rest on Python, and on passes over memory that eager
+PyTorch cannot fuse. Two of those are checks that the peer does not make: every row is searched for
+NaN, and every reference row is hashed so that it cannot calibrate. `vim` and `pnml` also need an
+eigendecomposition, which counts for nothing in "bare"."""
+
 COLUMNS = [
     *("Detector", "Ours, ms", "pytorch-ood, ms", "Ratio", "Over bare", "Target"),
     *("Products, ms", "Factorising, ms", "Other tensor work, ms", "Our peak MB", "Agreement"),
@@ -73,3 +84,4 @@ def run(device):
     rates = fastest({"`torch.mm`": product, "ours": partial(inner, a, b)}).items()
     found = ", ".join(f"{name} {product_flop / run.seconds / 1e9:,.0f}" for name, run in rates)
     print(f"A large float32 product, in GFLOP/s: {found}.")
+    print(NOTES)
