@@ -17,6 +17,7 @@ from lightning_ood.engine.results import PREDICTION, DatasetResults, RowResults
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.suite import DetectorSuite, fit_of, with_columns, with_fit
+from lightning_ood.suite.threshold import require_classes
 from lightning_ood.suite.tuning import Tuned
 
 
@@ -40,7 +41,7 @@ def calibrate(
     source, fit = replace(source, calibrates=True, without=trained_on), fit_of(suite)
     spent = torch.empty(0, dtype=torch.long)
     if suite.per_class:
-        fit.require_classes()
+        require_classes(fit.example)
     if outliers is not None:
         fit, spent = tuned_on(engine, fitted.reader, fit, source, outliers)
     scored = score_source(engine, Fitted(with_fit(suite, fit), fitted.reader), source)

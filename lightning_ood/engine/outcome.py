@@ -1,7 +1,7 @@
 """What an evaluation leaves for users to look up, as plain data that can cross processes."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,17 @@ from lightning_ood.suite.explanation import explanation
 from lightning_ood.suite.suite import DetectorSuite, fit_of
 from lightning_ood.suite.threshold import calibration_sizes
 
-_SUMMARY = ("dataset", "group", "detector", "auroc", "auroc_low", "auroc_high", "fpr95")
+
+class Ranked(NamedTuple):
+    """One detector's, on one OOD set or group."""
+
+    dataset: str
+    group: str
+    detector: str
+    auroc: float
+    auroc_low: float
+    auroc_high: float
+    fpr95: float
 
 
 @dataclass
@@ -25,8 +35,7 @@ class Outcome:
     details: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     p_values: dict[str, Tensor] = field(default_factory=dict)
     flags: dict[str, Tensor] = field(default_factory=dict)
-    ranked: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    """The rows of `summary`."""
+    ranked: dict[str, list[Ranked]] = field(default_factory=dict)
 
     def state(self) -> dict[str, Any]:
         """As pairs, since a file gives some keys a meaning."""
@@ -34,7 +43,8 @@ class Outcome:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**{name: dict(pairs) for name, pairs in state.items()})
+        ranked = {name: [Ranked(*row) for row in rows] for name, rows in state["ranked"]}
+        return cls(**{name: dict(pairs) for name, pairs in state.items()} | {"ranked": ranked})
 
     def table(self, suite: DetectorSuite, fdr: float | None = None) -> dict[str, np.ndarray]:
         fit, counts = (
@@ -62,8 +72,8 @@ class Outcome:
     def summary(self) -> dict[str, np.ndarray]:
         rows = [row for each in self.ranked.values() for row in each]
         return {
-            name: np.array([row[name] for row in rows], object if place < 3 else float)
-            for place, name in enumerate(_SUMMARY)
+            name: np.array([row[place] for row in rows], object if kind is str else kind)
+            for place, (name, kind) in enumerate(Ranked.__annotations__.items())
         }
 
     def counts_by_class(self, dataset: str) -> dict[int, tuple[int, int]]:

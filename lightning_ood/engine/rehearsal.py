@@ -12,6 +12,7 @@ from lightning_ood.engine.savable import require_savable
 from lightning_ood.model.reader import Reader
 from lightning_ood.suite.fitting import choose
 from lightning_ood.suite.suite import DetectorSuite, fit_of
+from lightning_ood.suite.threshold import require_classes
 
 
 def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
@@ -32,6 +33,8 @@ def rehearse(engine: Engine, batch: Any, others: list[Source]) -> Reader:
     consumer.flush()
     labelled = consumer.block_of(rows, batch).rows
     choose(consumer.recipe, labelled, reader.logit_head is not None)
+    if engine.options.per_class:
+        require_classes(rows.with_logits(reader.logit_head))
     make_profile(engine.options, reader, consumer.marginals)
     for source in others:
         if (other := engine.first_batch(source)) is not None:

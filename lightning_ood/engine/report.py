@@ -14,7 +14,7 @@ from lightning_ood import distributed
 from lightning_ood.credibility import CredibilityResult
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.data import ID, UNKNOWN, Source
-from lightning_ood.engine.outcome import Outcome
+from lightning_ood.engine.outcome import Outcome, Ranked
 from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.results import (
     PREDICTION,
@@ -146,16 +146,11 @@ class Report:
                 self._note(name, detector, ranking.auroc(), ranking.fpr_at_tpr(0.95), low, high)
 
     def _note(self, name: str, detector: str, *figures: Tensor | float) -> None:
-        row = dict(
-            zip(("auroc", "fpr95", "auroc_low", "auroc_high"), map(float, figures), strict=True)
-        )
-        self._metrics[name] |= {f"{detector}/{key}": row[key] for key in ("auroc", "fpr95")}
-        names = {
-            "dataset": name,
-            "group": name.partition("/")[0] * ("/" in name),
-            "detector": detector,
-        }
-        self.outcome.ranked.setdefault(name, []).append(names | row)
+        auroc, fpr95, low, high = map(float, figures)
+        self._metrics[name] |= {f"{detector}/auroc": auroc, f"{detector}/fpr95": fpr95}
+        group = name.partition("/")[0] if "/" in name else ""
+        row = Ranked(name, group, detector, auroc, low, high, fpr95)
+        self.outcome.ranked.setdefault(name, []).append(row)
 
     def _average_groups(self, sets: list[str]) -> None:
         """Each set counts alike, as in OpenOOD. A group's members are named `group/member`."""

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.data import ID
-from lightning_ood.engine.outcome import Outcome
+from lightning_ood.engine.outcome import Outcome, Ranked
 
 
 def printed(metrics: Mapping[str, Mapping[str, float]], outcome: Outcome, alpha: float) -> str:
     """Detectors by dataset, then what is known of each dataset as a whole."""
     counts = {name: len(scores[COMBINED]) for name, scores in outcome.scores.items()}
     cells = {
-        (row["detector"], name): _ranked(row)
-        for name, rows in outcome.ranked.items()
-        for row in rows
+        (row.detector, name): _ranked(row) for name, rows in outcome.ranked.items() for row in rows
     }
 
     def line(label: str, template: str, *keys: str) -> list[str]:
@@ -46,11 +44,11 @@ def printed(metrics: Mapping[str, Mapping[str, float]], outcome: Outcome, alpha:
     return f"\n{rule}\n".join("\n".join(map(aligned, rows)) for rows in sections if rows)
 
 
-def _ranked(row: Mapping[str, float]) -> str:
+def _ranked(row: Ranked) -> str:
     """The margin is the longer side of the interval."""
-    margin = max(row["auroc"] - row["auroc_low"], row["auroc_high"] - row["auroc"])
+    margin = max(row.auroc - row.auroc_low, row.auroc_high - row.auroc)
     known = "" if math.isnan(margin) else f" ±{margin:.3f}"
-    return f"{row['auroc']:.3f}{known} / {row['fpr95']:.3f}"
+    return f"{row.auroc:.3f}{known} / {row.fpr95:.3f}"
 
 
 def _worst_class(

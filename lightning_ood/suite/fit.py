@@ -230,14 +230,6 @@ class Fit(NamedTuple):
     def per_class(self) -> bool:
         return any(each.by_class is not None for each in self.traits.values())
 
-    def require_classes(self) -> None:
-        task = self.example.task
-        if "logits" not in self.example or not task.softmax or task.dense:
-            raise ValueError(
-                "`per_class` needs one predicted class for each row: a multiclass or binary model, "
-                "with its `head=` or `logits=`."
-            )
-
     @exact()
     def predicted(self, rows: Rows) -> Tensor:
         return rows.with_logits(self.head).predicted

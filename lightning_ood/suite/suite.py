@@ -26,7 +26,7 @@ from lightning_ood.suite.fit import INPUT_ARGUMENT, Fit
 from lightning_ood.suite.fitting import Recipe, add_rows, choose, fit_reference
 from lightning_ood.suite.inputs import as_rows, in_order, names_in
 from lightning_ood.suite.queries import one_score_of, p_values_of, scores_of
-from lightning_ood.suite.threshold import Threshold, calibration_sizes
+from lightning_ood.suite.threshold import Threshold, calibration_sizes, require_classes
 from lightning_ood.tasks import task_named
 
 
@@ -172,7 +172,7 @@ class DetectorSuite:
         given = in_order({"features": features, **outputs}, fit.names)
         rows = fit.conform(as_rows(fit.example.task, labels=labels, **given))
         if self.per_class:
-            fit.require_classes()
+            require_classes(fit.example)
         scores = per_row(fit.score(rows, checked=True))
         predicted = fit.predicted(rows) if self.per_class else None
         self._fit = fit.calibrated(scores, _identified(rows), predicted)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_ood.checks import require_fraction
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.functional.guarantees import class_span, greatest_flagged, rows_needed
+from lightning_ood.rows import Rows
 from lightning_ood.suite.fit import Fit
 
 
@@ -33,6 +34,15 @@ class Threshold(NamedTuple):
     def __call__(self, p_values: Tensor, predicted: Tensor | None) -> Tensor:
         levels = self.levels.to(p_values.device)
         return p_values <= (levels[predicted] if levels.ndim else levels)
+
+
+def require_classes(rows: Rows) -> None:
+    """For `per_class`."""
+    if "logits" not in rows or not rows.task.softmax or rows.task.dense:
+        raise ValueError(
+            "`per_class` needs one predicted class for each row: a multiclass or binary model, "
+            "with its `head=` or `logits=`."
+        )
 
 
 def calibration_sizes(fit: Fit) -> np.ndarray:

@@ -78,6 +78,11 @@ def test_a_saved_fit_takes_a_new_promise_or_says_what_that_needs():
         trainer(OODCallback(confidence=0.999)).test(model, loader(*TEST))
 
 
+def test_per_class_without_classes_is_refused_before_training():
+    with pytest.raises(ValueError, match="one predicted class"):
+        fit(OODCallback(per_class=True, task="embedding"), max_epochs=-1)
+
+
 def test_groups_have_means_and_sets_have_intervals(model):
     sets = {"near": {"a": NEAR, "b": TEST[0][:30] + 1.5}, "far": FAR}
     report = guard_on(model).evaluate(TensorDataset(*TEST), sets)
