@@ -43,8 +43,9 @@ class Outcome:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        ranked = {name: [Ranked(*row) for row in rows] for name, rows in state["ranked"]}
-        return cls(**{name: dict(pairs) for name, pairs in state.items()} | {"ranked": ranked})
+        outcome = cls(**{name: dict(pairs) for name, pairs in state.items()})
+        outcome.ranked = {name: [Ranked(*row) for row in rows] for name, rows in state["ranked"]}
+        return outcome
 
     def table(self, suite: DetectorSuite, fdr: float | None = None) -> dict[str, np.ndarray]:
         fit, counts = (
