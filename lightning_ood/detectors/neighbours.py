@@ -116,11 +116,14 @@ class KNN(InSpan, _Searching):
         """The position of each row's nearest point."""
         return self.index.search(self._queries(self._centred(rows))[0], 1)[1][:, 0]
 
-    def blame(self, rows: Rows, nearest: Tensor) -> Tensor:
-        """`[N, D]`: how much of the squared distance a change of that column alone could remove."""
+    def blame(self, rows: Rows) -> Tensor:
+        """`[N, D]`: how much nearer, squared, a change of that column alone could bring the row.
+
+        That is to the bank's mean, as the nearest point is often one that is odd in the same way.
+        """
         centred = self._centred(rows)
         steps, missed = self._queries(torch.eye(centred.shape[1]).to(centred))
-        slopes = inner(self._queries(centred)[0] - self.points[nearest], steps)
+        slopes = inner(self._queries(centred)[0] - self.points.mean(0), steps)
         if self.axes is not None:
             scaled = centred / self.scales
             slopes += self.outside * (scaled - along(scaled, self.axes) @ self.axes) / self.scales

@@ -31,7 +31,7 @@ def explanation(
 
 @exact()
 def compared(fit: Fit, rows: Rows, is_table: bool) -> dict[str, Tensor]:
-    """With the nearest reference row that is kept: its index and, in a table, the oddest column."""
+    """With the reference rows that are kept: the nearest's index and a table's oddest column."""
     banks = [each for each in fit.detectors.values() if isinstance(each, KNN)]
     if not banks:
         return {}
@@ -39,11 +39,11 @@ def compared(fit: Fit, rows: Rows, is_table: bool) -> dict[str, Tensor]:
     own = rows.outputs().to(fit.device, fit.example.dtype).view(bank.view)
     if "features" not in own:
         return {}
-    nearest, found = bank.nearest(own), {}
+    found = {}
     if is_table and bank.view == INPUT:
-        found[COLUMN] = bank.blame(own, nearest).argmax(1)
+        found[COLUMN] = bank.blame(own).argmax(1)
     if bank.ids is not None:
-        found["neighbour"] = bank.ids[nearest]
+        found["neighbour"] = bank.ids[bank.nearest(own)]
     return moved(found, rows.device)
 
 

@@ -43,6 +43,15 @@ def test_names_the_column_that_was_moved(load):
     ).mean() > 0.9
 
 
+def test_names_the_column_in_a_table_with_heavy_tails(data):
+    guard, reference, test = table_guard(
+        pd.read_csv(data / "uci_wine_quality_red.csv").iloc[:, :-1]
+    )
+    chosen = np.arange(len(test)) % test.shape[1]
+    moved = test + 6 * np.eye(test.shape[1])[chosen] * reference.std().to_numpy()
+    assert (guard.explain(moved)["column"] == test.columns[chosen]).mean() > 0.95
+
+
 def test_the_neighbour_is_an_index_in_the_reference_data():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
