@@ -113,7 +113,10 @@ def scores(detector, z, y, x, head=None, cuts=()):
 def assert_follows(kind, shrinkage, z, y, x, cuts=()):
     expected = GAUSSIANS[kind](z.astype(float), y, x.astype(float), shrinkage)
     found = scores(kind(shrinkage), z, y, x, cuts=cuts)
-    np.testing.assert_allclose(found, expected, rtol=3e-4, atol=1e-2)
+    # A square's rounding is its root times that of the coordinates, which the largest one sets.
+    rounding = 4e-4 * np.sqrt(expected.clip(0) * expected.clip(0).max())
+    slack = rounding if kind is RelativeMahalanobis else 0
+    np.testing.assert_array_less(abs(found - expected), 3e-4 * abs(expected) + 1e-2 + slack)
 
 
 @pytest.mark.parametrize("kind", GAUSSIANS)
