@@ -38,7 +38,7 @@ class Combiner(Component, ABC):
         """A row that a detector could not score counts as OOD."""
         table = torch.stack([scores[name] for name in self.names])
         joined = self.join(table.flatten(1))
-        found = torch.stack(list(joined.values())).float()
+        found = torch.stack([each.float() for each in joined.values()])
         scored = (table.flatten(1).abs() < torch.inf).all(0) & (found.abs() < torch.inf)
         found = found.where(scored, torch.inf).view(len(joined), *table.shape[1:])
         return dict(zip(joined, found.unbind(), strict=True))

@@ -49,6 +49,12 @@ def test_onnx_runtime_agrees_at_any_batch_size(kind):
         assert_same_verdicts(served(*x), guard(*x))
 
 
+def test_a_tuned_guard_runs_in_onnx_runtime():
+    guard, _ = guard_of("mlp", tuning_data=table(20)[0] + 1)
+    served, x = in_onnx_runtime(guard, table(4)), table(50)
+    assert_same_verdicts(served(*x), guard(*x))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiles_as_one_graph_for_any_batch_size(kind):
     guard, inputs = guard_of(kind)
