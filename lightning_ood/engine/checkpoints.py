@@ -82,52 +82,10 @@ class _MetadataUnpickler(pickle.Unpickler):
         return _Inert
 
 
-class _Distributed(Mapping[str, Tensor]):
-    """The weights in a folder of `torch.distributed.checkpoint`."""
+class _OnDemand(Mapping[str, Tensor]):
+    """Weights whose names are known without fetching any of them."""
 
-    def __init__(self, folder: str) -> None:
-        from torch.distributed.checkpoint import FileSystemReader
-
-        with open(posixpath.join(folder, ".metadata"), "rb") as file:
-            self._metadata = _MetadataUnpickler(file).load()
-        self._reader = FileSystemReader(folder)
-        vars(self._reader)["read_metadata"] = lambda *_, **__: self._metadata
-        self._keys = {
-            plain_name(key.partition(".")[2]): key
-            for key, entry in self._metadata.state_dict_metadata.items()
-            if key.partition(".")[0] in ("state_dict", "model") and hasattr(entry, "size")
-        }
-
-    def __getitem__(self, name: str) -> Tensor:
-        from torch.distributed.checkpoint import load
-
-        entry = self._metadata.state_dict_metadata[key := self._keys[name]]
-        wanted = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            load(wanted, storage_reader=self._reader, no_dist=True)
-        return wanted[key]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-
-class FromFirstRank(Mapping[str, Tensor]):
-    """Weights that only rank 0 has, sent one at a time. All ranks must ask for the same ones."""
-
-    def __init__(self, weights: Mapping[str, Tensor] | None) -> None:
-        self._weights, self._names = weights, distributed.from_rank(dict.fromkeys(weights or ()))
-
-    def __getitem__(self, name: str) -> Tensor:
-        with distributed.together():
-            tensor = None if self._weights is None else self._weights[name]
-        return distributed.tensor_from_first(tensor)
+    _names: Mapping[str, Any]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -137,6 +95,45 @@ class FromFirstRank(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class _Distributed(_OnDemand):
+    """The weights in a folder of `torch.distributed.checkpoint`."""
+
+    def __init__(self, folder: str) -> None:
+        from torch.distributed.checkpoint import FileSystemReader
+
+        with open(posixpath.join(folder, ".metadata"), "rb") as file:
+            self._metadata = _MetadataUnpickler(file).load()
+        self._reader = FileSystemReader(folder)
+        vars(self._reader)["read_metadata"] = lambda *_, **__: self._metadata
+        self._names = {
+            plain_name(key.partition(".")[2]): key
+            for key, entry in self._metadata.state_dict_metadata.items()
+            if key.partition(".")[0] in ("state_dict", "model") and hasattr(entry, "size")
+        }
+
+    def __getitem__(self, name: str) -> Tensor:
+        from torch.distributed.checkpoint import load
+
+        entry = self._metadata.state_dict_metadata[key := self._names[name]]
+        wanted = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            load(wanted, storage_reader=self._reader, no_dist=True)
+        return wanted[key]
+
+
+class FromFirstRank(_OnDemand):
+    """Weights that only rank 0 has, sent one at a time. All ranks must ask for the same ones."""
+
+    def __init__(self, weights: Mapping[str, Tensor] | None) -> None:
+        self._weights, self._names = weights, distributed.from_rank(dict.fromkeys(weights or ()))
+
+    def __getitem__(self, name: str) -> Tensor:
+        with distributed.together():
+            tensor = None if self._weights is None else self._weights[name]
+        return distributed.tensor_from_first(tensor)
 
 
 def versions_of(stem: str, suffix: str) -> Iterator[str]:

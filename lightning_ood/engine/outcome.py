@@ -48,10 +48,7 @@ class Outcome:
         return outcome
 
     def table(self, suite: DetectorSuite, fdr: float | None = None) -> dict[str, np.ndarray]:
-        fit, counts = (
-            fit_of(suite).to("cpu"),
-            [len(each[COMBINED]) for each in self.scores.values()],
-        )
+        fit, counts = fit_of(suite), [len(each[COMBINED]) for each in self.scores.values()]
         scores, details = _joined(self.scores), _joined(self.details)
         table = {
             "dataset": np.repeat(np.array(list(self.scores), dtype=object), counts),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_ood.checks import require_fraction
+from lightning_ood.functional.calibration import p_value_among
 from lightning_ood.functional.numerics import count_below
 
 
@@ -50,9 +51,8 @@ def p_value_in_class(scores: Tensor, ordered: Tensor, keys: Tensor, classes: Ten
     """Among the calibration rows of each row's class or, if it has none, among all of them."""
     start, stop = class_span(keys, classes)
     as_high = stop - count_below(keys, class_keys(scores, ordered, classes))
-    count = ordered.shape[0]
-    overall = (1 + count - count_below(ordered, scores)).double() / (count + 1)
-    return torch.where(stop > start, (1 + as_high).double() / (1 + stop - start), overall)
+    in_class = (1 + as_high).double() / (1 + stop - start)
+    return in_class.where(stop > start, p_value_among(scores, ordered))
 
 
 def discoveries(p_values: Tensor, fdr: float, calibration_rows: int) -> Tensor:

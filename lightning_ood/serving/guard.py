@@ -149,8 +149,7 @@ class GuardedModel(nn.Module):
             adapt: What `forward=` does to the model's output, if the detectors read that.
             options: As the callback's: `task`, `head`, `layer`, `pool`, `views`, `forward`,
                 `get_labels`, `ood_label`, `ignore_index`, `alpha`, `per_class`, `confidence`,
-                `tuning_data`,
-                `combiner`, `feature_importance`, `mc_dropout`, `extra_scores`,
+                `tuning_data`, `combiner`, `feature_importance`, `mc_dropout`, `extra_scores`,
                 `max_reference_rows` and `max_stream_rows`.
         """
         engine = Engine(
@@ -158,21 +157,16 @@ class GuardedModel(nn.Module):
             Options.of(detectors, reference_data=reference_data, **options),
             Lessons(),
         )
-        like, columns = (
-            first_batched([calibration_data, reference_data]),
-            columns_of(reference_data),
-        )
-        reference, held_out = (
-            Source(name, as_loader(name, data, like, model, columns))
-            for name, data in (
-                ("reference_data", reference_data),
-                ("calibration_data", calibration_data),
-            )
-        )
-        outliers = None
-        if (given := engine.options.tuning_data) is not None:
-            loader = as_loader("tuning_data", given, like, model, columns)
-            outliers = Source("tuning_data", loader, Labels.FOREIGN)
+        like = first_batched([calibration_data, reference_data])
+
+        def source(name: str, data: Data, labels: Labels = Labels.ID) -> Source:
+            loader = as_loader(name, data, like, model, columns_of(reference_data))
+            return Source(name, loader, labels)
+
+        reference = source("reference_data", reference_data)
+        held_out = source("calibration_data", calibration_data)
+        known = engine.options.tuning_data
+        outliers = None if known is None else source("tuning_data", known, Labels.FOREIGN)
         engine.runtime.share_buffers()
         with engine.in_step(), engine.runtime.undisturbed():
             engine.weights()

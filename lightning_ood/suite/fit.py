@@ -12,10 +12,7 @@ from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.detectors.logits import Tempered
 from lightning_ood.functional.calibration import drift_among, fit_temperature, p_value_among
 from lightning_ood.functional.dependence import serial_dependence
-from lightning_ood.functional.guarantees import (
-    class_keys,
-    p_value_in_class,
-)
+from lightning_ood.functional.guarantees import class_keys, p_value_in_class
 from lightning_ood.functional.numerics import exact, sort
 from lightning_ood.functional.ties import find_ties, snapped
 from lightning_ood.rows import INPUT, Head, Rows
