@@ -158,9 +158,10 @@ def alibi_peers(suite: DetectorSuite) -> Iterator[ByStatistic]:
     yield peer("CVM", "score", 100, partial(cd.CVMDriftOnline, window_sizes=sizes, **quick))
     for name in ("flag at 5%", "flag at 1%"):
         yield peer("FET", name, 100, partial(cd.FETDriftOnline, window_sizes=sizes, **quick))
-    for size in (10, 50):
-        mmd = partial(cd.MMDDriftOnline, window_size=size, backend="pytorch", **quick)
-        yield peer("MMD", "score", size, mmd)
+    for family, kind in (("MMD", cd.MMDDriftOnline), ("LSDD", cd.LSDDDriftOnline)):
+        for size in (10, 50):
+            make = partial(kind, window_size=size, backend="pytorch", **quick)
+            yield peer(family, "score", size, make)
 
 
 def _adwin(least_rows: int, values: np.ndarray, level: float) -> int | None:
