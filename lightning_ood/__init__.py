@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_ood.checks import NotFittedError, NotHeldOutError
 from lightning_ood.credibility import CredibilityProfile, CredibilityResult
 from lightning_ood.monitor import DriftMonitor
+from lightning_ood.report import Report
 from lightning_ood.serving.guard import GuardedModel
 from lightning_ood.suite import DetectorSuite
 
@@ -45,6 +46,7 @@ __all__ = [
     "OODAveragePrecision",
     "OODCallback",
     "RejectionPolicy",
+    "Report",
     "RiskCoverageCurve",
     "TypicalityScore",
 ]

@@ -15,6 +15,8 @@ from lightning_ood.functional.numerics import exact, inner, length
 if TYPE_CHECKING:
     from lightning_ood.tasks import Task
 
+ID = "id"
+"""The name of the in-distribution dataset in results."""
 INPUT = "input"
 """The name of the view of what the model gets."""
 

@@ -20,9 +20,9 @@ from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.options import Data, Options
-from lightning_ood.engine.outcome import Outcome
 from lightning_ood.engine.state import State
 from lightning_ood.model.layout import Pool
+from lightning_ood.report import Report
 from lightning_ood.suite import Combiner, DetectorSuite
 
 if TYPE_CHECKING:  # The two packages are copies, whose types a checker would tell apart.
@@ -77,6 +77,8 @@ class OODCallback(_Callback):
         suite: A fitted `DetectorSuite`, or the path of one, to evaluate with.
         dirpath: Where the fit is saved; by default beside the checkpoints.
         name: Starts the log keys and the file name. A second callback gets `ood2`.
+        upload_inputs: Let the pictures and the page that show the most OOD inputs go to W&B or to
+            an MLflow server. By default they are only written beside the logs.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class OODCallback(_Callback):
         suite: str | os.PathLike | DetectorSuite | None = None,
         dirpath: str | os.PathLike | None = None,
         name: str = "ood",
+        upload_inputs: bool = False,
     ) -> None:
         options = Options.of(
             detectors,
@@ -134,7 +137,7 @@ class OODCallback(_Callback):
             max_reference_rows=max_reference_rows,
             max_stream_rows=max_stream_rows,
         )
-        self._state = State(options, ood_data, every_n_epochs, suite, dirpath, name)
+        self._state = State(options, ood_data, every_n_epochs, suite, dirpath, name, upload_inputs)
         self._stage: Stage | None = None
 
     @property
@@ -150,14 +153,21 @@ class OODCallback(_Callback):
         return profile
 
     @property
+    def report(self) -> Report:
+        """The last run's results: to print, to draw, or to save as a web page."""
+        if (report := self._state.received().report) is None or not report.scores:
+            raise NotFittedError("There are no scores. Run `validate`, `test` or `predict` first.")
+        return report
+
+    @property
     def scores(self) -> dict[str, dict[str, Tensor]]:
-        """`scores[dataset][detector]` from the last run: one a row, in dataset order."""
-        return self._state.received().outcome.scores
+        """`scores[dataset][detector]` from the last run: one for each row, in dataset order."""
+        return report.scores if (report := self._state.received().report) else {}
 
     @property
     def p_values(self) -> dict[str, Tensor]:
-        """`p_values[dataset]` of the combined score, likewise."""
-        return self._state.received().outcome.p_values
+        """`p_values[dataset]` of the combined score, in the same order."""
+        return report.p_values if (report := self._state.received().report) else {}
 
     @property
     def is_scoring(self) -> bool:
@@ -178,20 +188,15 @@ class OODCallback(_Callback):
     @property
     def flagged_by_class(self) -> dict[str, dict[int, float]]:
         """`flagged_by_class[dataset][predicted class]`: the share of its rows that was flagged."""
-        return self._outcome().flagged_by_class()
+        return self.report.flagged_by_class
 
     def table(self, fdr: float | None = None) -> dict[str, Any]:
         """The last run's rows as columns for `pandas.DataFrame`, as `Report.table` gives them."""
-        return self._outcome().table(self.suite, fdr)
+        return self.report.table(fdr)
 
     def summary(self) -> dict[str, Any]:
-        """The last run's AUROCs with their intervals, likewise."""
-        return self._outcome().summary()
-
-    def _outcome(self) -> Outcome:
-        if not self.scores:
-            raise NotFittedError("There are no scores. Run `validate`, `test` or `predict` first.")
-        return self._state.outcome
+        """The last run's AUROCs and their intervals, as `Report.summary` gives them."""
+        return self.report.summary()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._take_place(trainer)

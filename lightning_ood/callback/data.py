@@ -11,7 +11,6 @@ from lightning_ood.callback.runtime import datamodule_of, fast_dev_run, override
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility.naming import columns_of
 from lightning_ood.engine.data import (
-    ID,
     Labels,
     Source,
     as_loader,
@@ -24,6 +23,7 @@ from lightning_ood.engine.loaders import batch_size_of
 from lightning_ood.engine.options import Data
 from lightning_ood.engine.outliers import require_tunable
 from lightning_ood.engine.state import State
+from lightning_ood.rows import ID
 
 
 class TrainerData:

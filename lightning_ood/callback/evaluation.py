@@ -5,18 +5,19 @@ from contextlib import ExitStack
 from functools import partial
 
 from lightning.pytorch import Trainer
+from matplotlib.figure import Figure
 
 from lightning_ood import distributed
+from lightning_ood.callback import loggers
 from lightning_ood.callback.data import TrainerData
-from lightning_ood.callback.runtime import TrainerRuntime, boards, checkpoint_folders, fast_dev_run
+from lightning_ood.callback.runtime import TrainerRuntime, checkpoint_folders, fast_dev_run
 from lightning_ood.engine import files
-from lightning_ood.engine.figures import Figures, evaluation_figures
 from lightning_ood.engine.loop import LearningLoop, Loop, ScoredLoop
 from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted
 from lightning_ood.engine.setbacks import forgiving
 from lightning_ood.engine.state import State
+from lightning_ood.report import Report
 from lightning_ood.suite import DetectorSuite
 
 
@@ -138,7 +139,7 @@ class Stage(ABC):
                 files.tidy(folders, self.state.name, self.state.cache.suite)
 
     def _publish(self, report: Report) -> None:
-        self.state.outcome = report.outcome
+        self.state.report = report
 
     def _log(self, report: Report, everyone: bool) -> None:
         module = self.trainer.lightning_module
@@ -146,19 +147,20 @@ class Stage(ABC):
             # The value is the same on every rank, and a maximum leaves it exactly so.
             module.log(f"{self.prefix}/{key}", value, sync_dist=everyone, reduce_fx="max")
 
-    def _show(self, prefix: str, figures: Figures) -> None:
-        step = self.trainer.global_step
-        if loggers := boards(self.trainer) if self.trainer.is_global_zero else []:
-            with forgiving("A figure"):
-                for tag, figure in figures:
-                    for logger in loggers:
-                        logger.experiment.add_figure(f"{prefix}/{tag}", figure, step)
+    def _show(self, report: Report, further: dict[str, Figure]) -> str | None:
+        """Returns the path of the web page. A Trainer without loggers wants no files."""
+        trainer, upload = self.trainer, self.state.upload_inputs
+        if trainer.is_global_zero and trainer.loggers and not fast_dev_run(trainer):
+            with forgiving("Drawing the OOD report"):
+                return loggers.show(trainer, report, self.prefix, further, upload)
+        return None
 
 
 class Evaluation(Stage):
     """`validate`, `test` or `predict`."""
 
     _report: Report | None = None
+    _page: str | None = None
 
     def finish(self) -> None:
         """Lightning skips its whole loop on a rank without batches, which then joins the rest."""
@@ -167,7 +169,8 @@ class Evaluation(Stage):
             self.end_loop(can_log=False)
         loop = getattr(self.trainer, f"{self.data.stage}_loop")
         if getattr(loop, "verbose", False) and self._report and self._report.scores:
-            self.trainer.print(str(self._report))
+            page = f"\nThe figures and the most OOD rows: {self._page}" if self._page else ""
+            self.trainer.print(f"{self._report}{page}")
 
     def _start_loop(self, combined: bool) -> Loop:
         distributed.gathered(True)  # A rank without batches waits for this in `finish`.
@@ -195,4 +198,4 @@ class Evaluation(Stage):
 
     def _log(self, report: Report, everyone: bool) -> None:
         super()._log(report, everyone)
-        self._show(self.prefix, evaluation_figures(report))
+        self._page = self._show(report, {})

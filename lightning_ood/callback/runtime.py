@@ -25,7 +25,6 @@ class TrainerRuntime(Runtime):
             )
         self.trainer, self.model = trainer, trainer.lightning_module
         self.plugin = trainer.precision_plugin
-        self.wants_pictures = bool(boards(trainer))
 
     @cached_property
     def shards(self) -> Shards | None:  # type: ignore[override]
@@ -43,6 +42,10 @@ class TrainerRuntime(Runtime):
     def shows_progress(self) -> bool:
         bar = self.trainer.progress_bar_callback
         return getattr(bar, "is_enabled", False) and self.trainer.is_global_zero
+
+    @property
+    def owners(self) -> list[Any]:
+        return [self.model, datamodule_of(self.trainer)]
 
     def transfer(self, batch: Any, index: int = 0) -> Any:
         if self.signals:
@@ -73,10 +76,6 @@ def overrides(owner: object, hook: str) -> bool:
 def checkpoint_folders(trainer: Trainer) -> list[str]:
     folders = (getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
     return [str(folder) for folder in folders if folder]
-
-
-def boards(trainer: Trainer) -> list[Any]:
-    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
 
 
 # Lightning sets these public attributes from outside the class, where a type checker does not look.

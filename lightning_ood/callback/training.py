@@ -15,15 +15,15 @@ from torch.nn.parameter import is_lazy
 from lightning_ood import distributed
 from lightning_ood.callback.closing import close_safely
 from lightning_ood.callback.evaluation import Stage
+from lightning_ood.callback.loggers import send_fit
 from lightning_ood.callback.runtime import callbacks_of, fast_dev_run
 from lightning_ood.checks import is_a
 from lightning_ood.engine import checkpoints, files
-from lightning_ood.engine.data import ID, Source
-from lightning_ood.engine.figures import evaluation_figures, training_figures
+from lightning_ood.engine.data import Source
+from lightning_ood.engine.evaluation import report_on
 from lightning_ood.engine.learning import learn
 from lightning_ood.engine.loop import CheckedLoop, LearningLoop, Loop
 from lightning_ood.engine.rehearsal import rehearse
-from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.engine.setbacks import forgiving
 from lightning_ood.engine.state import State
@@ -31,6 +31,9 @@ from lightning_ood.model.batches import has_forward
 from lightning_ood.model.step import StepWatch
 from lightning_ood.model.weights import are_among, holding, nudged
 from lightning_ood.private import is_compiled
+from lightning_ood.report import Report
+from lightning_ood.rows import ID
+from lightning_ood.suite import DetectorSuite
 
 
 class Training(Stage):
@@ -217,6 +220,7 @@ class Training(Stage):
         """Now, while the training data is still at hand."""
         folder, made = files.normalised(self.folder), final.suite.provenance
         unseen = self.saves[self.trainer.global_step] - 1  # One is the spare.
+        of_final = []
         try:
             for path, is_monitored in distributed.from_rank(self._kept_checkpoints()).items():
                 saved, are_final = None, None
@@ -228,15 +232,23 @@ class Training(Stage):
                     continue
                 if not are_final:
                     with holding(self.engine.runtime.model, checkpoints.FromFirstRank(saved)):
-                        self._save(self._obtain_fit().suite, path)
+                        self._save(suite := self._obtain_fit().suite, path)
+                    self._send(suite, path)
                     continue
                 unseen -= 1
                 if is_monitored or files.folder_of(path) != folder:
                     self._save(final.suite, path)
+                of_final.append(path)
         finally:
             self.state.cache.suite = final.suite
+        for path in of_final:  # These go last, as the latest.
+            self._send(final.suite, path)
         if unseen > 0 and self.trainer.is_global_zero:  # Saved by hand, to any place.
             files.pin(folder, self.state.name, self.engine.runtime.model)
+
+    def _send(self, suite: DetectorSuite, checkpoint: str) -> None:
+        if self.trainer.is_global_zero:
+            send_fit(self.trainer, suite, self.state.name, checkpoint)
 
     def _saved_weights(self, path: str) -> Mapping[str, Tensor]:
         strategy = self.trainer.strategy
@@ -258,7 +270,7 @@ class Training(Stage):
         for source in ood:
             with forgiving(f"The dataset {source.name!r}"):
                 results[source.name] = score_source(self.engine, fitted, source)
-        return Report(self.engine, fitted, results, loaders)
+        return report_on(self.engine, fitted, results, loaders)
 
     def _log_after_training(self, report: Report) -> None:
         """The loops have ended, and with them `self.log`."""
@@ -270,5 +282,7 @@ class Training(Stage):
         for logger in trainer.loggers:
             with forgiving(f"Logging to {type(logger).__name__}"):
                 logger.log_metrics(metrics, trainer.global_step)
-        self._show(self.prefix, evaluation_figures(report))
-        self._show(prefix, training_figures(report.suite))
+        further = {}
+        if report.suite.profile and report.has_importance and trainer.loggers:
+            further[f"{prefix}/creds_heatmap"] = report.suite.profile.plot_heatmap()
+        self._show(report, further)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_ood.engine.options import Options
+from lightning_ood.engine.previews import Excerpts
 from lightning_ood.functional.numerics import exact
 from lightning_ood.model.batches import first_tensor, tensors_in, texts_in
 from lightning_ood.model.layout import Layout
@@ -26,7 +27,7 @@ _BLOCK = 1024
 class Block(Table):
     rows: Rows
     targets: Targets | None = None
-    pictures: Tensor | None = None
+    excerpts: Excerpts | None = None
 
 
 class BlockConsumer(ABC):

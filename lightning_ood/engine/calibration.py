@@ -13,8 +13,9 @@ from lightning_ood.engine.loaders import shared_indices
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.outliers import tuned_on
 from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.results import PREDICTION, DatasetResults, RowResults
+from lightning_ood.engine.results import DatasetResults, RowResults
 from lightning_ood.engine.scoring import Fitted, score_source
+from lightning_ood.report.report import PREDICTION
 from lightning_ood.suite.fit import Fit
 from lightning_ood.suite.suite import DetectorSuite, fit_of, with_columns, with_fit
 from lightning_ood.suite.threshold import require_classes

@@ -15,8 +15,10 @@ from lightning_ood.credibility.naming import columns_of
 from lightning_ood.model.batches import first_tensor, is_text
 from lightning_ood.model.weights import dtype_of
 from lightning_ood.private import own_loader
+from lightning_ood.rows import ID
 
-ID, UNKNOWN = "id", "unknown"
+UNKNOWN = "unknown"
+"""The name of the dataset of rows with `ood_label`."""
 
 
 class Labels(Enum):

@@ -10,6 +10,7 @@ from operator import add
 from lightning_ood import distributed
 from lightning_ood.checks import require
 from lightning_ood.credibility import CredibilityProfile
+from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Source
@@ -138,4 +139,6 @@ def make_profile(
     if not len(marginals.classes):
         return None
     head = None if reader.layout.profiled else reader.feature_head()
-    return CredibilityProfile(marginals, options.feature_importance, head=head)
+    names = columns_of(options.reference_data) if reader.layout.profiled else None
+    names = names if names and len(names) == marginals.means.shape[1] else None
+    return CredibilityProfile(marginals, options.feature_importance, head=head, feature_names=names)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import shutil
 import tempfile
 import uuid
@@ -27,18 +28,18 @@ class Handoff:
         starter = multiprocessing.parent_process()
         return starter is not None and starter.pid == self._parent
 
-    def send(self, tree: dict[str, Any]) -> None:
+    def send(self, value: object) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        storage.write(self._folder / "results", tree)
+        storage.write_bytes(self._folder / "results", pickle.dumps(value))
         self._read = (self._folder / "results").stat().st_mtime_ns
 
-    def receive(self) -> dict[str, Any] | None:
-        """What was sent since the last call."""
+    def receive(self) -> Any:
+        """What was sent since the last call, or None."""
         path = self._folder / "results"
         if not path.exists() or (written := path.stat().st_mtime_ns) == self._read:
             return None
         self._read = written
-        return storage.read(path)
+        return pickle.loads(path.read_bytes())
 
 
 def _remove(folder: Path, parent: int) -> None:

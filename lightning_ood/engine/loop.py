@@ -9,15 +9,16 @@ from torch import Tensor
 
 from lightning_ood import distributed
 from lightning_ood.engine.data import Labels, Source
+from lightning_ood.engine.evaluation import report_on
 from lightning_ood.engine.learning import learn
 from lightning_ood.engine.loaders import real_rows, runs_in_order, samplers_of
 from lightning_ood.engine.lockstep import require_whole
 from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.report import Report
 from lightning_ood.engine.scoring import Fitted, ScoringPass, score_source
 from lightning_ood.engine.shares import interleaved
 from lightning_ood.engine.watch import Watcher
 from lightning_ood.model.step import StepWatch
+from lightning_ood.report import Report
 
 
 class Loop:
@@ -193,7 +194,7 @@ class ScoredLoop(Loop):
             source = self._sources[index]
             may_repeat = real_rows(source.loader) is None
             self._results[source.name] = self._passes[index].finish(may_repeat)
-        return Report(self._engine, self._fitted, self._results, self._sources)
+        return report_on(self._engine, self._fitted, self._results, self._sources)
 
 
 def _require_countable(source: Source, seen: int) -> None:

@@ -7,15 +7,13 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from lightning_ood.engine.previews import MOST_PREVIEWS
 from lightning_ood.functional.binned import ScoreHistogram
+from lightning_ood.report.report import Preview
 from lightning_ood.rows import ABSENT, Rows, Table
 from lightning_ood.statistics import Statistic
 from lightning_ood.statistics.marginals import Marginals
 from lightning_ood.tasks.targets import Targets
-
-_PICTURES = 16
-
-LABEL, PREDICTION, TUNED = "label", "prediction", "tuned_on"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +39,13 @@ class RowResults(Table):
     outputs: Rows = ABSENT
 
 
-@dataclass(frozen=True, eq=False)
-class Pictures(Table):
-    """Thumbnails of inputs, with their combined scores and any maps of those."""
-
-    ids: Tensor
-    scores: Tensor
-    images: Tensor
-    maps: Tensor | None = None
-
-
 class DatasetResults(Statistic):
-    """Each row's results, moments for credibility, the most OOD pictures, and counts of pixels."""
+    """Each row's results, moments for credibility, the most OOD inputs, and counts of pixels."""
 
     def __init__(self) -> None:
         self.parts: list[RowResults] = []
         self.by_prediction, self.by_label = Marginals(), Marginals()
-        self.pictures: Pictures | None = None
+        self.previews: list[Preview] = []
         self.pixels: dict[str, ScoreHistogram] = {}
 
     def __len__(self) -> int:
@@ -74,16 +62,15 @@ class DatasetResults(Statistic):
         if len(rows):
             self.by_prediction.add(rows.features, rows.predicted if rows.task.softmax else None)
 
-    def add_pictures(self, pictures: Pictures) -> None:
-        pictures = Pictures.cat([self.pictures, pictures]) if self.pictures else pictures
-        self.pictures = pictures[pictures.scores.topk(min(_PICTURES, len(pictures))).indices]
+    def add_previews(self, previews: list[Preview]) -> None:
+        ranked = sorted([*self.previews, *previews], key=lambda each: (-each.score, each.row))
+        self.previews = ranked[:MOST_PREVIEWS]
 
     def merge(self, other: Self) -> None:
         self.parts += other.parts
         self.by_prediction.merge(other.by_prediction)
         self.by_label.merge(other.by_label)
-        if other.pictures:
-            self.add_pictures(other.pictures)
+        self.add_previews(other.previews)
         for name, theirs in other.pixels.items():
             self.pixels[name] = theirs.merged(self.pixels[name]) if name in self.pixels else theirs
 
@@ -91,8 +78,7 @@ class DatasetResults(Statistic):
         """Merge the rows of the loader at `place`, to come after those of earlier loaders."""
         shifted = copy(other)
         shifted.parts = [part.replace(ids=part.ids + (place << 48)) for part in other.parts]
-        if other.pictures:
-            shifted.pictures = other.pictures.replace(ids=other.pictures.ids + (place << 48))
+        shifted.previews = [each._replace(row=each.row + (place << 48)) for each in other.previews]
         self.merge(shifted)
 
 

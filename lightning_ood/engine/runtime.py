@@ -33,7 +33,6 @@ class Runtime:
     """
 
     shards: Shards | None
-    wants_pictures = False
     signals: set[int] | None = None
     """Those that have arrived and wait for a pass to stop."""
 
@@ -59,6 +58,11 @@ class Runtime:
     @property
     def shows_progress(self) -> bool:
         return distributed.is_first() and sys.stderr.isatty()
+
+    @property
+    def owners(self) -> list[Any]:
+        """The user's objects, on which to look for a tokenizer."""
+        return [self.model]
 
     def transfer(self, batch: Any, index: int = 0) -> Any:
         """The batch as the model takes it. `index` is its loader's place in the evaluation."""

@@ -5,35 +5,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from lightning_ood import distributed
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.blocks import Block, BlockConsumer
 from lightning_ood.engine.data import Labels, Source
 from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.results import (
-    LABEL,
-    PREDICTION,
-    TUNED,
-    DatasetResults,
-    Pictures,
-    RowResults,
-    Scored,
-    same_rows,
-)
+from lightning_ood.engine.previews import Excerpter, Excerpts
+from lightning_ood.engine.results import DatasetResults, RowResults, Scored, same_rows
 from lightning_ood.engine.sweep import sweep
 from lightning_ood.functional.binned import ScoreHistogram
-from lightning_ood.model.batches import first_tensor
 from lightning_ood.model.reader import Reader
+from lightning_ood.report.report import LABEL, PREDICTION, TUNED
 from lightning_ood.rows import Rows
 from lightning_ood.suite.detect import Scores, per_row
 from lightning_ood.suite.explanation import compared
 from lightning_ood.suite.fit import TUNED_ON
 from lightning_ood.suite.suite import DetectorSuite, fit_of
 from lightning_ood.tasks.targets import Targets
-
-_THUMBNAIL = 64
 
 
 class Fitted(NamedTuple):
@@ -53,6 +42,8 @@ class ScoringPass(BlockConsumer):
         self.fit, self.runtime, self.labels = fit_of(fitted.suite), engine.runtime, source.labels
         self.known, self.unknown = DatasetResults(), DatasetResults()
         self.hashes = source.calibrates or TUNED_ON in self.fit.seen
+        self._excerpter = Excerpter(self.reader.layout, source.loader, self.runtime.owners)
+        self._highest: dict[DatasetResults, Excerpts] = {}
 
     def score(self, rows: Rows) -> Scores:
         fit = self.fit
@@ -68,6 +59,9 @@ class ScoringPass(BlockConsumer):
             self.flush()
             for part in self.known.parts:  # Maps wait until now, as each batch is a block.
                 self._require_usual(part.targets)
+            with self.runtime.undisturbed():
+                for results, excerpts in self._highest.items():
+                    results.add_previews(self._excerpter.previews(excerpts))
         if may_repeat and distributed.world_size() > 1:
             seen = self.known or self.unknown
             own = seen.to("cpu").table.scores if seen else None
@@ -87,14 +81,7 @@ class ScoringPass(BlockConsumer):
             # Such data need not have targets.
             with suppress(ValueError, LookupError, TypeError, AttributeError):
                 block = super().block_of(rows, batch)
-        inputs = first_tensor(batch) if self.runtime.wants_pictures else None
-        if (
-            inputs is None
-            or inputs.ndim != 4
-            or inputs.shape[:2] not in ((len(rows), 1), (len(rows), 3))
-        ):
-            return block
-        return block.replace(pictures=_thumbnails(inputs.detach()).to(rows.device))
+        return block.replace(excerpts=self._excerpter(rows, batch))
 
     def _take(self, block: Block) -> None:
         scores = self.score(block.rows)
@@ -117,8 +104,8 @@ class ScoringPass(BlockConsumer):
         if self.task.dense:
             scores = self._score_pixels(aligned, scores if aligned is rows else None)
             _count_pixels(results, scores, targets, self.task.counted(aligned, targets))
-            if scores and block.pictures is not None:
-                maps = _thumbnails(scores[COMBINED][:, None])[:, 0]
+            if scores and block.excerpts is not None and block.excerpts.kind == "image":
+                maps = self._excerpter.thumbnails(scores[COMBINED][:, None])[:, 0]
         results.parts.append(
             RowResults(
                 rows.ids,
@@ -142,8 +129,11 @@ class ScoringPass(BlockConsumer):
                 and len(labelled := rows[block.rows.finite & targets.judged])
             ):
                 results.by_label.add(labelled.features, labelled.labels)
-        if block.pictures is not None:
-            results.add_pictures(Pictures(block.rows.ids, each_row[COMBINED], block.pictures, maps))
+        if block.excerpts is not None:
+            scored = block.excerpts.replace(
+                ids=block.rows.ids, scores=each_row[COMBINED], maps=maps
+            )
+            self._highest[results] = scored.highest(self._highest.get(results))
 
     def _details(self, rows: Rows, targets: Targets | None) -> dict[str, Tensor]:
         details = {}
@@ -191,8 +181,3 @@ def _count_pixels(
         results.pixels[name] = histogram.added(
             scores.flatten(), unknown.flatten(), None if counted is None else counted.flatten()
         )
-
-
-def _thumbnails(images: Tensor) -> Tensor:
-    images = images if images.is_floating_point() else images.float()
-    return interpolate(images, (_THUMBNAIL, _THUMBNAIL), mode="nearest-exact").half()

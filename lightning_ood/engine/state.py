@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 
 from lightning_ood.checks import require_count
 from lightning_ood.engine.cache import FitCache
-from lightning_ood.engine.data import ID, require_distinct, ungrouped
+from lightning_ood.engine.data import require_distinct, ungrouped
 from lightning_ood.engine.handoff import Handoff
-from lightning_ood.engine.keys import require_loggable
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.outcome import Outcome
+from lightning_ood.report import Report
+from lightning_ood.rows import ID
 from lightning_ood.suite import DetectorSuite, storage
 
 
@@ -32,6 +32,7 @@ class State:
         suite: DetectorSuite | storage.Path | None,
         dirpath: storage.Path | None,
         name: str,
+        upload_inputs: bool,
     ) -> None:
         if every_n_epochs is not None:
             require_count(every_n_epochs, "every_n_epochs")
@@ -41,12 +42,15 @@ class State:
         self.ood_data = ungrouped(ood_data)
         require_distinct([ID], self.ood_data, options.ood_label)
         names = [each.name for each in options.detectors or ()]
-        require_loggable([*self.ood_data, *names, *(options.hints.extra_scores or ())])
+        for each in (*self.ood_data, *names, *(options.hints.extra_scores or ())):
+            if "/dataloader_idx_" in f"/{each}":
+                raise ValueError(f"Lightning reserves `dataloader_idx_` in keys. Rename {each!r}.")
+        self.upload_inputs = upload_inputs
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.cache = FitCache(options, suite)
         self.folders: list[str] = []
         self.trained_on: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
-        self.outcome = Outcome()
+        self.report: Report | None = None
         self._handoff = Handoff()
 
     def remember(self, *folders: str) -> None:
@@ -56,13 +60,15 @@ class State:
         """Free the device. Under `ddp_spawn` this is a copy, so `send` its results back."""
         self.cache.suite = self.cache.suite and self.cache.suite.to("cpu")
         if send and self._handoff.is_spawned:
-            self._handoff.send({"cache": self.cache.state(), "outcome": self.outcome.state()})
+            # The suite goes as in a file, since a user's own detectors may not be picklable.
+            results = self.report and vars(self.report) | {"suite": None}
+            self._handoff.send((self.cache.state(), results))
 
     def received(self) -> Self:
         """With whatever a spawned copy has sent."""
         if sent := self._handoff.receive():
-            self.cache.restore(sent["cache"])
-            self.outcome = Outcome.from_state(sent["outcome"])
+            self.cache.restore(sent[0])
+            self.report = sent[1] and Report(**sent[1] | {"suite": self.cache.suite})
         return self
 
     def __getstate__(self) -> dict[str, Any]:

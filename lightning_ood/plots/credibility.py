@@ -50,7 +50,7 @@ def curves_figure(
         lines = axes.plot(array(points), array(values).T, linewidth=1.2)
         axes.set(xlabel=f"test {label} (standardised)", ylim=(0, 1.02))
     grid[0].set_ylabel("credibility")
-    legend(figure, lines, [text(name) for name in names], loc="outside right center", title="class")
+    legend(figure, zip(names, lines, strict=True), loc="outside right center", title="class")
     figure.suptitle(f"Credibility curves: CREDS {score:.3f}{_of(len(names), total)}")
     return figure
 

@@ -1,16 +1,17 @@
-"""Score histograms, ROC and risk-coverage curves, and the most OOD inputs."""
+"""Score histograms, and ROC and risk-coverage curves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_ood.functional.ranking import Ranking
 from lightning_ood.functional.selective import RiskCoverage
-from lightning_ood.plots.style import array, legend, panels, text
+from lightning_ood.plots.style import CAUSE_COLOURS, DASHED, array, legend, panels, text
 
 _POINTS = 1000
 
@@ -21,76 +22,50 @@ def _thinned(*curves: Tensor) -> list[np.ndarray]:
 
 
 def histograms_figure(
-    scores: Mapping[str, Mapping[str, Tensor]], thresholds: Mapping[str, float]
+    scores: Mapping[str, Mapping[str, Tensor]], shown: list[str], thresholds: Mapping[str, float]
 ) -> Figure:
-    """A panel for each detector, from `scores[dataset][detector]`."""
-    detectors = list(next(iter(scores.values())))
-    figure, grid = panels(len(detectors), size=(4.0, 2.6))
-    for axes, detector in zip(grid, detectors, strict=True):
-        sets = [array(each[detector]) for each in scores.values()]
-        ranges = [np.quantile(v, [0.005, 0.995]) for s in sets if len(v := s[np.isfinite(s)])]
-        edges = np.histogram_bin_edges(ranges, 50)
-        handles: list = []
-        for place, values in enumerate(sets):
+    """A panel for each of the `shown` scores, from `scores[dataset][score]`."""
+    figure, grid = panels(len(shown), size=(3.3, 2.6))
+    marks: dict[str, Artist] = {}
+    lines: dict[str, Artist] = {}
+    for axes, score in zip(grid, shown, strict=True):
+        sets = {name: array(each[score]) for name, each in scores.items()}
+        finite = [v for each in sets.values() if len(v := each[np.isfinite(each)])]
+        edges = np.histogram_bin_edges([np.quantile(v, [0.005, 0.995]) for v in finite], 50)
+        for place, (name, values) in enumerate(sets.items()):
             # Outliers go into the end bins, so that they count without squeezing the rest.
-            counts, _ = np.histogram(values.clip(edges[0], edges[-1]), edges)
-            handles.append(
-                axes.stairs(counts / len(values), edges, fill=True, alpha=0.5, color=f"C{place}")
-            )
-        if detector in thresholds:
-            handles.append(
-                axes.axvline(thresholds[detector], color="black", linestyle="--", linewidth=1)
-            )
-        axes.set(title=text(detector), yticks=[])
+            shares = np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / len(values)
+            marks[name] = axes.stairs(shares, edges, fill=True, alpha=0.5, color=f"C{place}")
+        if score in thresholds:
+            lines["threshold"] = axes.axvline(thresholds[score], **DASHED)
+        axes.set(title=text(score), yticks=[])
         axes.locator_params(axis="x", nbins=5)
-    labels = [*map(text, scores), "threshold"][: len(handles)]
-    legend(figure, handles, labels, loc="outside upper center", ncols=min(len(labels), 5))
+    entries = [*marks.items(), *lines.items()]
+    legend(figure, entries, loc="outside upper center", ncols=min(len(entries), 2 + len(shown), 5))
     figure.supxlabel("score (higher is more OOD)", fontsize="medium")
     return figure
 
 
-def roc_figure(rankings: Mapping[str, Mapping[str, Ranking]]) -> Figure:
-    """A panel for each dataset, from `rankings[dataset][detector]`. The last detector is bold."""
-    figure, grid = panels(len(rankings), size=(4.6, 4.0))
-    for axes, (dataset, detectors) in zip(grid, rankings.items(), strict=True):
-        areas = {name: float(ranking.auroc()) for name, ranking in detectors.items()}
-        *others, last = detectors
-        shown = [*sorted(others, key=areas.__getitem__, reverse=True)[:9], last]
-        lines = [axes.plot(*_thinned(*detectors[n].roc_curve()), linewidth=1.1)[0] for n in shown]
-        lines[-1].set(color="black", linewidth=2)
+def roc_figure(rankings: Mapping[str, Mapping[str, Ranking]], shown: list[str]) -> Figure:
+    """A panel for each dataset, from `rankings[dataset][score]`. The first score is bold."""
+    figure, grid = panels(len(rankings), size=(3.8, 3.4))
+    others = (f"C{place}" for place in (0, 1, 2, 3, 5, 6, 8))
+    colours = {score: CAUSE_COLOURS.get(score) or next(others) for score in shown[1:]}
+    for axes, (dataset, found) in zip(grid, rankings.items(), strict=True):
+        entries = []
+        for score in (each for each in shown if each in found):
+            (line,) = axes.plot(*_thinned(*found[score].roc_curve()))
+            line.set(color=colours.get(score, "black"), linewidth=2 if score == shown[0] else 1.2)
+            entries.append((f"{found[score].auroc():.3f}  {score}", line))
         axes.plot([0, 1], [0, 1], color="0.8", linestyle=":")
-        legend(axes, lines, [f"{text(n)}  {areas[n]:.3f}" for n in shown], loc="lower right")
+        legend(axes, entries, loc="lower right", title="AUROC", alignment="left")
         axes.set(title=text(dataset), xlabel="share of ID flagged", ylabel="share of OOD caught")
     return figure
 
 
 def risk_coverage_figure(curve: RiskCoverage, axes: Axes | None = None) -> tuple[Figure, Axes]:
-    axes = axes or panels(1, size=(5.0, 3.4))[1][0]
+    axes = axes or panels(1, size=(5.0, 3.0))[1][0]
     axes.plot(*_thinned(curve.coverage, curve.risk))
     axes.set(xlabel="coverage (share of rows kept)", ylabel="risk (their mean loss)", xlim=(0, 1))
     axes.set_title("Rejecting the highest scores")
-    figure = axes.get_figure(root=True)
-    assert figure is not None
-    return figure, axes
-
-
-def images_figure(
-    images: Tensor, captions: Sequence[str], title: str, maps: Tensor | None = None
-) -> Figure:
-    """`[N, channels, height, width]` images in a grid, each with its score map if there are any."""
-    each = 1 if maps is None else 2
-    figure, grid = panels(each * len(images), 8, (1.3, 1.8))
-    for place, (image, caption) in enumerate(zip(images.float(), captions, strict=True)):
-        image = image.nan_to_num(0, 0, 0)
-        image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
-        pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
-        grid[each * place].imshow(array(pixels).clip(0, 1), cmap="gray")
-        grid[each * place].set_title(caption, fontsize="small")
-        if maps is not None:
-            finite = maps.nan_to_num(0, 0, 0)
-            limits = float(finite.min()), float(finite.max())
-            grid[2 * place + 1].imshow(array(maps[place]), cmap="magma").set_clim(*limits)
-    for axes in grid:
-        axes.set_axis_off()
-    figure.suptitle(text(title, 60))
-    return figure
+    return axes.figure.figure, axes  # The axes may be in a subfigure.

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_ood.plots.style import legend, panels
+from lightning_ood.plots.style import DASHED, legend, panels
 
 
 def stream_figure(
@@ -26,9 +26,9 @@ def stream_figure(
     lower.set(xlabel="row", ylabel="evidence of a change", yscale="log")
     lower.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     lower.xaxis.set_major_formatter("{x:,.0f}")
-    marks = {"alarm level": lower.axhline(threshold, color="black", linestyle="--", linewidth=1)}
+    marks = {"alarm level": lower.axhline(threshold, **DASHED)}
     if change_began_at is not None and change_began_at >= rows[0]:
         for axes in (upper, lower):
             marks["change began"] = axes.axvline(change_began_at, color="C3", linewidth=1)
-    legend(figure, list(marks.values()), list(marks), loc="outside lower center", ncols=2)
+    legend(figure, marks.items(), loc="outside lower center", ncols=2)
     return figure

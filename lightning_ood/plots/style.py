@@ -1,13 +1,18 @@
 """What all figures share."""
 
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable
+from io import BytesIO
+from typing import Any, Literal
 
 import numpy as np
-from matplotlib.artist import Artist
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
+
+CAUSE_COLOURS = {"novelty": "tab:purple", "shift": "tab:cyan"}
+DASHED: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 
 
 def text(name: object, limit: int = 32) -> str:
@@ -35,8 +40,18 @@ def panels(
     return figure, grid[:count]
 
 
-def legend(
-    owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str], **options: Any
-) -> None:
-    """Labels go in by hand, as matplotlib would skip those that start with an underscore."""
-    owner.legend(handles, labels, frameon=False, fontsize="small", **options)
+def legend(owner: Axes | Figure, entries: Iterable[tuple[str, Any]], **options: Any) -> None:
+    """From labels and their marks. Matplotlib itself would skip a label that starts with `_`."""
+    labels, marks = zip(*entries, strict=True)
+    shown = owner.legend(marks, ["-"] * len(marks), frameon=False, fontsize="small", **options)
+    for place, label in zip(shown.get_texts(), labels, strict=True):
+        place.set_text(text(label))
+
+
+def rendered(figure: Figure, kind: Literal["png", "svg"]) -> bytes:
+    """In SVG, text stays text, so a browser shows scripts for which matplotlib has no font."""
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(file := BytesIO(), format=kind, dpi=100)
+    figure.set_layout_engine("none")  # The layout is most of the work, and is now known.
+    return file.getvalue()

@@ -13,10 +13,9 @@ from torch.utils.data import DataLoader
 
 from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors.catalogue import Detectors
-from lightning_ood.engine import fitting, report
+from lightning_ood.engine import fitting
 from lightning_ood.engine.calibration import calibrate
 from lightning_ood.engine.data import (
-    ID,
     Labels,
     Source,
     as_inputs,
@@ -25,6 +24,7 @@ from lightning_ood.engine.data import (
     require_distinct,
     ungrouped,
 )
+from lightning_ood.engine.evaluation import evaluate
 from lightning_ood.engine.lockstep import require_shardable
 from lightning_ood.engine.options import Data, Options
 from lightning_ood.engine.passes import Engine, Lessons
@@ -39,7 +39,8 @@ from lightning_ood.model.hooks import uncompiled
 from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.model.weights import weights
 from lightning_ood.private import changes_to, is_compiled, traced_as_in_export
-from lightning_ood.rows import Rows
+from lightning_ood.report import Report
+from lightning_ood.rows import ID, Rows
 from lightning_ood.serving.adoption import adopted, reader_for
 from lightning_ood.serving.judge import GraphInputs, Judge, WithInputs
 from lightning_ood.suite.explanation import compared, explanation
@@ -185,7 +186,7 @@ class GuardedModel(nn.Module):
         data: Data,
         ood_data: Mapping[str, Data | Mapping[str, Data]] | None = None,
         **options: Any,
-    ) -> report.Report:
+    ) -> Report:
         """Score ID test data and any OOD sets, as the callback does in `trainer.test`.
 
         Under `torch.distributed` or Fabric every rank must call this, and all get the whole result.
@@ -214,7 +215,7 @@ class GuardedModel(nn.Module):
                 reader.adapt = None if engine.options.forward else reader.adapt
             else:
                 reader = reader_by_hand(engine, suite, inside)
-            return report.evaluate(engine, Fitted(suite, reader), [inside], outside)
+            return evaluate(engine, Fitted(suite, reader), [inside], outside)
 
     def forward(self, *args: Any, **kwargs: Any) -> Guarded:
         self._require_ready()

@@ -300,6 +300,11 @@ def input_columns(suite: DetectorSuite) -> list[str] | None:
     return fit_of(suite).names.get(INPUT_ARGUMENT)
 
 
+def wanted_names(suite: DetectorSuite) -> list[str]:
+    """Those of the detectors that the user chose. The default has none."""
+    return [each.name for each in suite._recipe.detectors or ()]
+
+
 def with_columns(suite: S, columns: list[str] | None) -> S:
     fit = fit_of(suite)
     names = fit.names | ({INPUT_ARGUMENT: columns} if columns else {})

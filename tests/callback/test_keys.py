@@ -2,21 +2,13 @@
 
 import pandas as pd
 import pytest
-from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_ood import OODCallback
 from tests.support import FAR, TEST, TRAIN, VAL, Model, fit, loader, trainer
 
 NAMES = ["far", "a+", "a", "a_plus", "猫", "犬", "..", "", "b//c/", "id/creds", "[/x]", "n" * 300]
-
-
-@pytest.fixture
-def mlflow(monkeypatch, tmp_path):
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    pytest.importorskip("mlflow")
-    return MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
 
 
 def stored(mlflow, prefix):
@@ -60,9 +52,9 @@ def test_a_key_that_is_also_a_folder(mlflow):
 
 
 def test_the_results_table_takes_names_as_text(capsys):
-    fitter, model = fit(OODCallback(["knn"], ood_data={"[/x]": FAR}))
+    fitter, model = fit(OODCallback(["knn"], ood_data={"[/x]": FAR, "[b]": FAR}))
     assert "ood_test/[/x]/flagged" in fitter.test(model, loader(*TEST))[0]
-    assert "ood_test/[/x]/flagged" in capsys.readouterr().out
+    assert "ood_test/[b]/combined/auroc" in capsys.readouterr().out
 
 
 def test_a_name_that_lightning_reserves_is_refused_at_once():

@@ -1,15 +1,12 @@
 """What the callback logs and draws."""
 
 import warnings
-from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn.metrics import roc_auc_score
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch import nn
 
 from lightning_ood import CredibilityProfile, DetectorSuite, OODCallback
 from lightning_ood import functional as F
@@ -71,34 +68,6 @@ def test_calibration_rows_are_never_reported_as_flagged():
     assert "ood_val/id/flagged" not in fitter.callback_metrics
     assert "ood_val/id/flagged" not in fitter.validate(model, loader(*VAL, batch_size=9))[0]
     assert "ood_val/id/flagged" in fitter.validate(model, loader(*TEST))[0]
-
-
-def test_figures_reach_tensorboard_and_names_stay_text():
-    name = r"_a $\b$ [c]"
-    model = Model(nn.Sequential(nn.Flatten(), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)))
-    train, val = (loader(x.view(-1, 1, 2, 4), y) for x, y in (TRAIN, VAL))
-    loggers = [CSVLogger("csv"), TensorBoardLogger("board")]
-    fitter = trainer(
-        OODCallback(ood_data={name: FAR.view(-1, 1, 2, 4)}),
-        logger=loggers,
-        enable_progress_bar=True,
-    )
-    fitter.fit(model, train, val)
-    fitter.test(model, val)
-    tags = EventAccumulator(loggers[1].log_dir).Reload().Tags()
-    figures = [
-        "scores",
-        "roc",
-        "id/risk_coverage",
-        f"{name}/creds_curves",
-        f"{name}/creds_features",
-        f"{name}/most_ood",
-    ]
-    assert {"ood_train/creds_heatmap", *(f"ood_test/{tag}" for tag in figures)} <= set(
-        tags["images"]
-    )
-    assert {"ood_train/vus", f"ood_val/{name}/combined/auroc"} <= set(tags["scalars"])
-    assert f"ood_test/{name}/flagged" in pd.read_csv(Path(loggers[0].log_dir, "metrics.csv"))
 
 
 def test_without_enough_calibration_data_nothing_is_flagged():

@@ -61,7 +61,7 @@ def test_false_alarms_are_reported_and_can_be_bounded_by_class(model, per_class)
         assert rate == pytest.approx(is_ood[output.argmax(1) == label].numpy().mean(), abs=0.003)
         assert rate == pytest.approx(logged[f"ood_test/id/flagged_class_{label}"])
     assert rates[2] == pytest.approx(0.05, abs=0.025) if per_class else rates[2] > 0.15
-    assert per_class or "in the worst class, 2" in str(guard.evaluate(TensorDataset(x, y)))
+    assert ("predicted as class 2" in str(ood.report)) != per_class
     monitor = DriftMonitor(guard.suite)
     assert not monitor.update(p_value)
     assert monitor.update(guard(FAR).p_value)
@@ -96,7 +96,8 @@ def test_groups_have_means_and_sets_have_intervals(model):
     row = summary.loc["near/a", "knn"]
     assert (row["group"], row["auroc_low"], row["auroc_high"]) == ("near", low, high)
     assert summary.loc["near", "knn"]["auroc"] == report.metrics["near/knn/auroc"]
-    assert f"{row['auroc']:.3f} ±{row['auroc'] - low:.3f}" in str(report)
+    row = summary.loc["near/a", "combined"]
+    assert f"{row['auroc']:.3f} ±{row['auroc'] - row['auroc_low']:.3f}" in str(report)
     with pytest.raises(ValueError, match="one level of groups"):
         OODCallback(ood_data={"all": sets})
 

@@ -1,0 +1,111 @@
+"""Which figures a report has."""
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
+from lightning_ood.plots.flags import flagged_by_class_figure, flagged_figure
+from lightning_ood.plots.images import images_figure
+from lightning_ood.plots.scores import histograms_figure, risk_coverage_figure, roc_figure
+from lightning_ood.plots.style import text
+from lightning_ood.report.report import PREDICTION, TUNED, Report
+from lightning_ood.report.tables import best_first
+from lightning_ood.rows import ID
+from lightning_ood.suite.explanation import explanation
+from lightning_ood.suite.suite import DetectorSuite, fit_of
+from lightning_ood.suite.threshold import Threshold
+
+_MOST_NAMED = 6
+
+
+def figures(report: Report) -> dict[str, Figure]:
+    """Those that show no input, with the ones that people act on first."""
+    found, alpha = {}, report.suite.alpha
+    counted = [name for name in report.flags if "flagged" in report.measures[name]]
+    if counted:
+        found["flagged"] = flagged_figure(
+            {name: _by_cause(report, name) for name in counted}, alpha
+        )
+    named = (best_first(report, report.named) or report.named)[:_MOST_NAMED]
+    if report.scores:
+        present = next(iter(report.scores.values()))
+        shown = [each for each in (COMBINED, NOVELTY, SHIFT, *named) if each in present]
+        found["scores"] = histograms_figure(report.scores, shown, _thresholds(report.suite))
+    if report.rankings:
+        shown = [COMBINED, *report.whole_input, NOVELTY, SHIFT, *named]
+        found["roc"] = roc_figure(report.rankings, shown)
+    if ID in counted and len(counts := report.class_counts[ID]) > 1:
+        found[f"{ID}/flagged_by_class"] = flagged_by_class_figure(counts, alpha)
+    if report.risk_coverage:
+        found[f"{ID}/risk_coverage"] = risk_coverage_figure(report.risk_coverage)[0]
+    for name, result in report.credibility.items():
+        found[f"{name}/creds_features"] = _titled(result.plot_features(), name)
+        if report.has_importance:
+            found[f"{name}/creds_curves"] = _titled(result.plot_curves(), name)
+    return found
+
+
+def input_figures(report: Report) -> dict[str, Figure]:
+    """A grid of each dataset's most OOD images."""
+    found = {}
+    for name, previews in report.previews.items():
+        if images := [each for each in previews if each.kind == "image"]:
+            rows = [each.row for each in images]
+            captions = list(map(_caption, rows, verdicts(report, name, rows)))
+            maps = [each.score_map for each in images if each.score_map is not None]
+            found[f"{name}/{'score_maps' if maps else 'most_ood'}"] = images_figure(
+                [each.content for each in images], captions, f"{name}: the most OOD rows", maps
+            )
+    return found
+
+
+def verdicts(report: Report, dataset: str, rows: list[int]) -> list[dict]:
+    """For each of these rows, its entries in the report's table."""
+    columns = _explained(report, dataset, torch.tensor(rows))
+    for name, table in ("p_value", report.p_values), ("is_ood", report.flags):
+        columns |= {name: table[dataset][rows].numpy()} if dataset in table else {}
+    return [{name: each.item(row) for name, each in columns.items()} for row in range(len(rows))]
+
+
+def predicted(verdict: dict) -> str:
+    value = verdict.get(PREDICTION)
+    if value is None:
+        return ""
+    return f"predicts {value:.4g}" if isinstance(value, float) else f"predicts class {value}"
+
+
+def _titled(figure: Figure, dataset: str) -> Figure:
+    figure.suptitle(f"{text(dataset)}: {figure.get_suptitle() or 'what has changed most'}")
+    return figure
+
+
+def _explained(report: Report, dataset: str, rows: Tensor) -> dict[str, np.ndarray]:
+    scores, details = (
+        {name: column[rows] for name, column in each[dataset].items()}
+        for each in (report.scores, report.details)
+    )
+    return explanation(fit_of(report.suite), scores, details)
+
+
+def _caption(row: int, verdict: dict) -> str:
+    cause = verdict.get("cause", "") if verdict.get("is_ood", True) else "not flagged"
+    return "\n".join(filter(None, [f"row {row}", predicted(verdict), cause]))
+
+
+def _by_cause(report: Report, dataset: str) -> dict[str, float]:
+    """The share of the rows that was flagged for each cause."""
+    flags = report.flags[dataset]
+    counted = ~report.details[dataset].get(TUNED, torch.zeros_like(flags))
+    causes = _explained(report, dataset, flags & counted)["cause"]
+    return {cause: (causes == cause).sum() / int(counted.sum()) for cause in (NOVELTY, SHIFT)}
+
+
+def _thresholds(suite: DetectorSuite) -> dict[str, float]:
+    """The combined score above which a row is flagged, unless that depends on its class."""
+    if suite.per_class or not fit_of(suite).can_flag_at(suite.alpha):
+        return {}
+    level = float(Threshold.of(fit_of(suite), suite.alpha, suite.confidence).levels)
+    above = max(1, int(level * (len(suite.calibration[COMBINED]) + 1)))
+    return {COMBINED: float(suite.calibration[COMBINED][-above])}

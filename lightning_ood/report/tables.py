@@ -1,0 +1,119 @@
+"""A report's tables as rows of text, for the console and for the web page."""
+
+import math
+from collections.abc import Iterable
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import scipy
+
+from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
+from lightning_ood.rows import ID
+
+if TYPE_CHECKING:
+    from lightning_ood.report.report import Ranked, Report
+
+Grid = list[list[str]]
+"""A header and then the rows. It is empty if there are no rows."""
+
+_MOST_PRINTED_SCORES, _MOST_PRINTED_SETS = 12, 4
+
+
+def printed(report: "Report") -> str:
+    """It fits one screen, however many detectors there are."""
+    sets = list(report.ranked)
+    if len(sets) > _MOST_PRINTED_SETS:  # A group stands for its members.
+        sets = [name for name in sets if name.partition("/")[0] not in set(sets) - {name}]
+    named = best_first(report, [*report.named, *report.whole_input])
+    shown = named[:_MOST_PRINTED_SCORES]
+    remarks = notes(report)
+    if len(shown) < len(named) or (named and len(sets) > _MOST_PRINTED_SETS):
+        remarks.append("These are only some of the scores and sets. `summary()` has them all.")
+    scores = by_score(report, shown, sets[:_MOST_PRINTED_SETS])
+    title = f"OOD results of the combined score, flagged at alpha {report.suite.alpha:g}"
+    parts = [f"{title}\n{_aligned(by_dataset(report))}", _aligned(scores), "\n".join(remarks)]
+    return "\n\n".join(filter(None, parts))
+
+
+def by_dataset(report: "Report") -> Grid:
+    """What the combined score makes of each dataset and group."""
+
+    def line(name: str) -> list[str]:
+        def cell(key: str, form: str = ".3f") -> str:
+            return format(measures[key], form) if key in measures else ""
+
+        measures, combined = report.measures[name], report.ranked.get(name, {}).get(COMBINED)
+        return [
+            name,
+            f"{len(report.scores[name][COMBINED]):,}" if name in report.scores else "",
+            cell("flagged"),
+            _auroc(combined) if combined else "",
+            cell(f"{COMBINED}/fpr95"),
+            cell(f"{NOVELTY}/auroc"),
+            cell(f"{SHIFT}/auroc"),
+            "<0.001" if measures.get("drift_p_value", 1) < 0.001 else cell("drift_p_value"),
+        ]
+
+    header = ["dataset", "rows", "flagged", "AUROC", "FPR95", NOVELTY, SHIFT, "drift p"]
+    return _grid(header, map(line, report.measures))
+
+
+def by_score(report: "Report", scores: Iterable[str], sets: list[str]) -> Grid:
+    def cell(found: "Ranked | None") -> str:
+        return f"{_auroc(found)} / {found.fpr95:.3f}" if found else ""
+
+    lines = ([score, *(cell(report.ranked[name].get(score)) for name in sets)] for score in scores)
+    return _grid(["AUROC / FPR95", *sets], lines)
+
+
+def best_first(report: "Report", scores: Iterable[str]) -> list[str]:
+    """Those of the scores that have an AUROC, by its mean."""
+    areas = {
+        score: [each[score].auroc for each in report.ranked.values() if score in each]
+        for score in scores
+    }
+    return sorted(filter(areas.get, areas), key=lambda score: -fmean(areas[score]))
+
+
+def notes(report: "Report") -> list[str]:
+    """What the tables cannot say."""
+    found, alpha = [], report.suite.alpha
+    if not report.p_values:
+        found.append("Nothing can be flagged, as there was no held-out ID data to calibrate on.")
+    elif ID in report.flags and "flagged" not in report.measures[ID]:
+        found.append("The ID rows set the threshold, so their flagged share is left out.")
+    elif counts := report.class_counts.get(ID):
+        chances = {
+            c: scipy.stats.binom.sf(flagged - 1, rows, alpha)
+            for c, (flagged, rows) in counts.items()
+        }
+        flagged, rows = counts[worst := min(chances, key=chances.__getitem__)]
+        if len(counts) > 1 and chances[worst] * len(counts) < 0.01:
+            found.append(
+                f"Of the {rows:,} ID rows predicted as class {worst}, {flagged:,} were flagged, "
+                "which is more than chance.\n`per_class=True` holds alpha within each class."
+            )
+    if report.whole_input and report.ranked:
+        found.append("AUROC and FPR95 count pixels or tokens. The other columns count inputs.")
+    return found
+
+
+def _auroc(found: "Ranked") -> str:
+    """With the longer side of its 95% interval."""
+    margin = max(found.auroc - found.auroc_low, found.auroc_high - found.auroc)
+    return f"{found.auroc:.3f}" + ("" if math.isnan(margin) else f" ±{margin:.3f}")
+
+
+def _grid(header: list[str], lines: Iterable[list[str]]) -> Grid:
+    """Without the empty columns."""
+    columns = [column for column in zip(header, *lines, strict=True) if any(column[1:])]
+    return [list(line) for line in zip(*columns, strict=True)]
+
+
+def _aligned(grid: Grid) -> str:
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    lines = [
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        for first, *rest in grid
+    ]
+    return "\n".join(lines and [lines[0], "-" * len(lines[0]), *lines[1:]])
