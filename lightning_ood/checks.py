@@ -55,6 +55,11 @@ def as_float(value: Any, name: str) -> Tensor:
     return tensor.double() if wide else tensor.float()
 
 
+def widened(values: Tensor) -> Tensor:
+    """In at least single precision, and still in the autograd graph."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def as_finite(value: Any, name: str) -> Tensor:
     """A floating-point tensor that is not empty and holds only finite values."""
     tensor = as_float(value, name)
@@ -165,6 +170,11 @@ def require_fraction(value: float, name: str, *, closed: bool = True) -> None:
             f"`{name}` must be a fraction {'from 0 to 1' if closed else 'above 0 and below 1'}, "
             f"found {value}. Write 5% as 0.05."
         )
+
+
+def require_rising_fractions(lower: float, upper: float) -> None:
+    if not 0 <= lower <= upper <= 1:
+        raise ValueError(f"`lower` and `upper` must be rising fractions, found {lower}, {upper}.")
 
 
 def require_positive(value: float, name: str) -> None:

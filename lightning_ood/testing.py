@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_ood.detectors import Detector, ProbingDetector
 from lightning_ood.detectors.catalogue import resolve
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.functional import auroc
 from lightning_ood.suite import DetectorSuite
@@ -125,7 +125,7 @@ def _through_network(
         last.load_state_dict(dict(zip(("weight", "bias"), head, strict=True)))
     stages = [nn.Sequential(layer, nn.ReLU(inplace=True)) for layer in layers]
     network = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), last).eval()
-    engine = Engine(Runtime(network), Options.of([detector]), Lessons())
+    engine = Engine(Runtime(network), Options.of([detector]))
     with engine.runtime.undisturbed():
         reader = engine.probe([images, labels])
 

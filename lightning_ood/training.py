@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrize
 
-from lightning_ood.checks import require_positive
+from lightning_ood.checks import require_positive, widened
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CAPPED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
@@ -151,7 +151,7 @@ class _SpectralCap(nn.Module):
         return f"cap={self.cap}"
 
     def _matrix(self, weight: Tensor) -> Tensor:
-        return _widened(weight.movedim(self.output_dim, 0).flatten(1))
+        return widened(weight.movedim(self.output_dim, 0).flatten(1))
 
     @torch.no_grad()
     def _follow(self, matrix: Tensor) -> None:
@@ -170,11 +170,7 @@ def _checked_logits(logits: Tensor, name: str) -> Tensor:
             f"`{name}` must have shape [rows, classes, ...] with at least two classes, found "
             f"{list(logits.shape)}. Give a binary classifier two outputs."
         )
-    return _widened(logits)
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return widened(logits)
 
 
 def _mean(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer, __version__
 from lightning_ood import distributed
 from lightning_ood.callback.runtime import TrainerRuntime, fast_dev_run
 from lightning_ood.engine import checkpoints, files
-from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.setbacks import forgiving, noting, uninterrupted
 from lightning_ood.engine.state import State
@@ -99,6 +99,6 @@ def _save_weights(trainer: Trainer, runtime: Runtime, folder: str) -> str | None
 
 def pin_fit(trainer: Trainer, state: State) -> None:
     """For a checkpoint that is saved by hand, to any place. A sharded model needs every rank."""
-    with Engine(TrainerRuntime(trainer), state.options, Lessons()).in_step():
+    with Engine(TrainerRuntime(trainer), state.options).in_step():
         if state.folders and trainer.is_global_zero:
             files.pin(state.folders[0], state.name, trainer.lightning_module)

@@ -123,14 +123,15 @@ class Stage(ABC):
                 "Lightning adds one, except in `predict`."
             )
 
-    def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> None:
-        """As the current fit, or beside the checkpoint whose weights it is for."""
+    def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> str | None:
+        """Save it as the current fit, or beside its checkpoint. Rank 0 returns the path."""
         folder, trainer = self.folder, self.trainer
         others = [*checkpoint_folders(trainer), trainer.default_root_dir]
         others += [files.folder_of(str(trainer.ckpt_path))] if trainer.ckpt_path else []
         with distributed.together():
             if trainer.is_global_zero and not fast_dev_run(trainer):
-                files.save(suite, folder, self.state.name, checkpoint, others)
+                return files.save(suite, folder, self.state.name, checkpoint, others)
+        return None
 
     def _tidy(self) -> None:
         folders = [self.folder, *checkpoint_folders(self.trainer)]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -47,7 +48,7 @@ class Training(Stage):
         self._watching = self.until_teardown.enter_context(ExitStack())
         self._has_validated = False
         self._last_scored_epoch = -1
-        self._inherited: dict[str, bool] = {}
+        self._inherited: list[str] = []
 
     def start(self) -> None:
         # An earlier run wrote these, and the checkpoint that this one resumes from names them.
@@ -132,8 +133,9 @@ class Training(Stage):
             with runtime.undisturbed():
                 runtime.share_buffers()
                 fitted = self._obtain_fit()
-                self._save(fitted.suite)
-                self._fit_kept_checkpoints(fitted)
+                if path := self._save(fitted.suite):
+                    rank_zero_info(f"The OOD fit is saved as {path}")
+                self._fit_kept_checkpoints(fitted.suite)
                 self._tidy()
                 with forgiving("The OOD report"):
                     self._publish(report := self._evaluate(fitted))
@@ -207,46 +209,40 @@ class Training(Stage):
         would_save = getattr(callback, "check_monitor_top_k", None)
         return old is None or bool(would_save and would_save(self.trainer, old))
 
-    def _kept_checkpoints(self) -> dict[str, bool]:
-        """Each checkpoint callback's last and best file, and whether a metric chose it."""
-        return {
-            str(path): which == "best" and getattr(callback, "monitor", None) is not None
-            for which in ("last", "best")
+    def _kept_checkpoints(self) -> list[str]:
+        """The paths of each checkpoint callback's best and last file."""
+        paths = (
+            getattr(callback, f"{which}_model_path", None)
+            for which in ("best", "last")
             for callback in self.trainer.checkpoint_callbacks
-            if (path := getattr(callback, f"{which}_model_path", None))
-        }
+        )
+        return list(dict.fromkeys(str(path) for path in paths if path))
 
-    def _fit_kept_checkpoints(self, final: Fitted) -> None:
-        """Now, while the training data is still at hand."""
-        folder, made = files.normalised(self.folder), final.suite.provenance
-        unseen = self.saves[self.trainer.global_step] - 1  # One is the spare.
-        of_final = []
+    def _fit_kept_checkpoints(self, final: DetectorSuite) -> None:
+        """Save a fit beside each of them now, while the training data is still at hand."""
+        unknown = self.saves[self.trainer.global_step] - 1  # One of the saves is our spare copy.
         try:
-            for path, is_monitored in distributed.from_rank(self._kept_checkpoints()).items():
+            for path in distributed.from_rank(self._kept_checkpoints()):
                 saved, are_final = None, None
                 if self.trainer.is_global_zero:  # It alone is sure to see the file.
                     with forgiving(f"The OOD fit for {path}"):
-                        saved = self._saved_weights(path)
+                        saved, made = self._saved_weights(path), final.provenance
                         are_final = made is not None and are_among(made["weights"], saved)
-                if (are_final := distributed.from_rank(are_final)) is None:
-                    continue
-                if not are_final:
+                if are_final := distributed.from_rank(are_final):
+                    unknown -= 1
+                    self._save_beside(path, final)
+                elif are_final is not None:
                     with holding(self.engine.runtime.model, checkpoints.FromFirstRank(saved)):
-                        self._save(suite := self._obtain_fit().suite, path)
-                    self._send(suite, path)
-                    continue
-                unseen -= 1
-                if is_monitored or files.folder_of(path) != folder:
-                    self._save(final.suite, path)
-                of_final.append(path)
+                        self._save_beside(path, self._obtain_fit().suite)
         finally:
-            self.state.cache.suite = final.suite
-        for path in of_final:  # These go last, as the latest.
-            self._send(final.suite, path)
-        if unseen > 0 and self.trainer.is_global_zero:  # Saved by hand, to any place.
+            self.state.cache.suite = final
+        # The user has saved the final weights by hand, to a place that we do not know.
+        folder = self.folder
+        if unknown > 0 and self.trainer.is_global_zero:
             files.pin(folder, self.state.name, self.engine.runtime.model)
 
-    def _send(self, suite: DetectorSuite, checkpoint: str) -> None:
+    def _save_beside(self, checkpoint: str, suite: DetectorSuite) -> None:
+        self._save(suite, checkpoint)
         if self.trainer.is_global_zero:
             send_fit(self.trainer, suite, self.state.name, checkpoint)
 

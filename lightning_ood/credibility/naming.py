@@ -26,7 +26,7 @@ def as_table(
     """`[rows, features]`. A DataFrame's columns are put in the order of `names`."""
     table, columns = as_matrix(x, argument), columns_of(x)
     if names is not None and columns is not None:
-        table = table[:, _positions(columns, names, argument)]
+        table = table[:, positions_of(columns, names, argument)]
     if width not in (None, table.shape[1]):
         raise ValueError(f"`x` has {table.shape[1]} features, but the reference has {width}.")
     return table
@@ -78,7 +78,7 @@ def as_importance(importance: Any, names: Sequence[str] | None, width: int) -> T
     elif hasattr(importance, "items"):
         keys, importance = zip(*importance.items(), strict=True)
         if names is not None and keys != tuple(range(len(keys))):
-            order = _positions([str(key) for key in keys], names, "feature_importance")
+            order = positions_of([str(key) for key in keys], names, "feature_importance")
             importance = [importance[place] for place in order]
     weights = as_finite(importance, "feature_importance").double()
     if weights.squeeze().ndim > 1 or weights.numel() != width:
@@ -94,13 +94,14 @@ def as_importance(importance: Any, names: Sequence[str] | None, width: int) -> T
     return weights.reshape(-1) / weights.sum()
 
 
-def _positions(found: Sequence[str], names: Sequence[str], argument: str) -> list[int]:
+def positions_of(found: Sequence[str], names: Sequence[str], argument: str) -> list[int]:
+    """Where each of the reference's `names` stands among the `found` ones."""
     if list(found) == list(names):
         return list(range(len(names)))
     places = {name: place for place, name in enumerate(found)}
     if places.keys() != set(names) or len(places) < max(len(found), len(names)):
         raise ValueError(
-            f"`{argument}` must name each feature of the reference once. It lacks "
+            f"`{argument}` must have each column of the reference once. It lacks "
             f"{sorted(set(names) - places.keys())} and adds {sorted(places.keys() - set(names))}."
         )
     return [places[name] for name in names]

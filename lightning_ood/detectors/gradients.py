@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
-from lightning_ood.checks import require_count, require_fraction, require_positive
+from lightning_ood.checks import (
+    require_count,
+    require_fraction,
+    require_positive,
+    require_rising_fractions,
+)
 from lightning_ood.detectors.probing import ProbingDetector
 from lightning_ood.detectors.shaping import scaled_energy, share_ratio
 from lightning_ood.functional.numerics import count_below, largest, sort
@@ -76,10 +81,7 @@ class AdaSCALE(ProbingDetector):
 
     def __post_init__(self) -> None:
         require_fraction(self.share, "share")
-        if not 0 <= self.lower <= self.upper <= 1:
-            raise ValueError(
-                f"`lower` and `upper` must be rising fractions, found {self.lower}, {self.upper}."
-            )
+        require_rising_fractions(self.lower, self.upper)
 
     def probe(self, run: "Pass") -> dict[str, Tensor]:
         slopes, before = run.input_gradient(run.rows.logits.amax(1)), run.rows.features.detach()

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_ood.checks import require_choice, require_fraction
+from lightning_ood.checks import require_choice, require_fraction, require_rising_fractions
 from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.neighbours import BankDetector
 from lightning_ood.functional.numerics import inner, largest, quantile_
@@ -54,10 +54,7 @@ class VRA(BankDetector, _Reshaping):
     upper: float = 0.99
 
     def __post_init__(self) -> None:
-        if not 0 <= self.lower <= self.upper <= 1:
-            raise ValueError(
-                f"`lower` and `upper` must be rising fractions, found {self.lower}, {self.upper}."
-            )
+        require_rising_fractions(self.lower, self.upper)
 
     def fit(self, head: Head, bank: FeatureBank) -> None:  # type: ignore[override]
         super().fit(head)

@@ -48,7 +48,7 @@ def calibrate(
     scored = score_source(engine, Fitted(with_fit(suite, fit), fitted.reader), source)
     with distributed.together():
         try:
-            table = usable(scored.known, bool(fit.tuned))
+            table = usable(scored.known, bool(fit.tempered))
             fit = calibrated(fit, table[~torch.isin(table.ids, spent)], suite.per_class)
         except NotHeldOutError as error:  # The scores are still good.
             warnings.warn(f"{error} Until then, nothing can be flagged.", stacklevel=2)

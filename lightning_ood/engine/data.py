@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ood.checks import as_tensor
-from lightning_ood.credibility.naming import columns_of
+from lightning_ood.credibility.naming import columns_of, positions_of
 from lightning_ood.model.batches import first_tensor, is_text
 from lightning_ood.model.weights import dtype_of
 from lightning_ood.private import own_loader
@@ -77,9 +77,7 @@ def as_loader(
     if isinstance(data, Iterator | str):
         problem = "is text" if isinstance(data, str) else "can be read only once"
         raise ValueError(f"{name!r} {problem}. Pass a loader, a dataset or a list.")
-    if isinstance(data, np.ndarray) and data.dtype.kind in "OU" and is_text(data.tolist()):
-        data = data.tolist()
-    if isinstance(data, np.ndarray) or columns_of(data) is not None:
+    if is_array(data):
         data = as_inputs(name, data, model, columns)
     if not isinstance(data, Dataset | Tensor) and not _is_map(data) and not is_text(data):
         return own_loader(data)
@@ -91,13 +89,17 @@ def as_loader(
     )
 
 
-def as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | None) -> Tensor:
-    """An array or a DataFrame as the model takes it."""
+def is_array(data: Any) -> bool:
+    return isinstance(data, np.ndarray) or columns_of(data) is not None
+
+
+def as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | None) -> Any:
+    """An array or a DataFrame as the model takes it: a tensor, or a list of texts."""
+    if isinstance(table, np.ndarray) and table.dtype.kind in "OU" and is_text(table.tolist()):
+        return table.tolist()
     inputs, found = as_tensor(table, name), columns_of(table)
     if columns is not None and found is not None:
-        if sorted(found) != sorted(columns):
-            raise ValueError(f"{name!r} has the columns {found}, and the reference {columns}.")
-        inputs = inputs[:, [found.index(column) for column in columns]]
+        inputs = inputs[:, positions_of(found, columns, name)]
     return inputs.to(dtype_of(model) or torch.float32) if inputs.is_floating_point() else inputs
 
 

@@ -85,7 +85,7 @@ def _precedence(provenance: Provenance) -> tuple[bool, float]:
 
 def save(
     suite: DetectorSuite, folder: str, name: str, checkpoint: str | None, others: list[str]
-) -> None:
+) -> str:
     """As `<name>.safetensors` or beside a checkpoint. `others` are folders with checkpoints."""
     assert suite.provenance is not None
     path = posixpath.join(folder, name + _SUFFIX)
@@ -101,6 +101,7 @@ def save(
         with suppress(ValueError):  # A damaged one is of no use. `tidy` judges the others.
             _write(_aside(folder, name, earlier), storage.read(path), earlier)
     _write(path, as_tree(suite), kept)
+    return path
 
 
 def pin(folder: str, name: str, model: nn.Module) -> None:

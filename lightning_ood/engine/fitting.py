@@ -49,8 +49,7 @@ class ReferencePass(BlockConsumer):
         leads = given is not None and given.leads
         self.recipe = Recipe(detectors, rule, leads, tuple(reader.layout.extra_scores))
         self.class_counts = Counter[int]()
-        self.right = 0
-        """How many rows have the label that the model predicts."""
+        self.rightly_classified = 0
 
     def _take(self, block: Block) -> None:
         if block.targets is not None:
@@ -77,7 +76,7 @@ class ReferencePass(BlockConsumer):
             if self.task.softmax:
                 predicted = rows.with_logits(head).predicted
                 classes = rows.labels if "labels" in rows else predicted
-                self.right += int((classes == predicted).sum())
+                self.rightly_classified += int((classes == predicted).sum())
             self.marginals.add(profiled.features, classes)
 
 
@@ -93,7 +92,7 @@ def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
     consumer = ReferencePass(options, reader)
     share_read = Sample(engine, source, consumer).read()
     marginals = distributed.merged(consumer.marginals, device) or Marginals()
-    right = distributed.reduced(consumer.right, add)
+    right = distributed.reduced(consumer.rightly_classified, add)
     if not (options.hints.task or options.hints.head) and _are_no_logits(reader, marginals, right):
         if options.detectors is None:
             return fit(engine, source, engine.probe_source(source, Embedding.name))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,8 @@ class Lessons:
     """The user has been told that the model's output is not understood."""
 
 
-class Engine(NamedTuple):
+@dataclass(frozen=True)
+class Engine:
     """A model, where it runs and how to read it. Use it `in_step` and `undisturbed`.
 
     Every rank must call the methods that take a source, but for `first_batch`.
@@ -56,7 +57,7 @@ class Engine(NamedTuple):
 
     runtime: Runtime
     options: Options
-    lessons: Lessons
+    lessons: Lessons = field(default_factory=Lessons)
 
     def forward(self, network: nn.Module, call: Call | None, batch: Any) -> Any:
         """It gets a copy of the batch, as it may change its input in place or pop the labels."""

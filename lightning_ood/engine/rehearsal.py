@@ -21,7 +21,7 @@ def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Read
     if options.hints.extra_scores:
         raise ValueError("A suite that was fitted by hand has no `extra_scores`. Leave them out.")
     hints = replace(options.hints, views=[], profile_width=0, probing=())
-    engine = engine._replace(options=replace(options, hints=hints))
+    engine = replace(engine, options=replace(options, hints=hints))
     return engine.probe_source(source, suite.task if "logits" in example else None)
 
 

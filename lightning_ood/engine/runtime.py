@@ -1,13 +1,11 @@
 """How batches reach a model: its device and its precision."""
 
-import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
@@ -19,6 +17,7 @@ from lightning_ood.model.observers import fake_quantisers, not_observing
 from lightning_ood.model.shards import Shards, shards_of
 from lightning_ood.model.weights import dtype_of, weights
 from lightning_ood.private import fabric_strategy, is_dtensor
+from lightning_ood.randomness import keeping_random_state
 
 _WRAPPERS = "_FabricModule", "DistributedDataParallel", "DataParallel", "FullyShardedDataParallel"
 
@@ -101,7 +100,7 @@ class Runtime:
     def undisturbed(self) -> Iterator[None]:
         """Evaluate, then restore the random state, each submodule's mode and the buffers."""
         with (
-            _keeping_random_state(self.model_device),
+            keeping_random_state(self.model_device),
             torch.inference_mode(False),
             torch.no_grad(),
             uncompiled,
@@ -155,18 +154,3 @@ def _keeping_adapters_apart(model: nn.Module) -> Iterator[None]:
             vars(part)["merged"] = False
         for parameter, values in before:
             parameter.data.copy_(values)
-
-
-@contextmanager
-def _keeping_random_state(device: torch.device) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    on_accelerator = device.type != "cpu"
-    try:
-        with torch.random.fork_rng(
-            [device] if on_accelerator else [],
-            device_type=device.type if on_accelerator else "cuda",
-        ):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -61,8 +61,8 @@ class Sample:
 
     def __init__(self, engine: Engine, source: Source, consumer: Consumer) -> None:
         self.engine, self.source, self.consumer = engine, source, consumer
-        self.reader, wish = consumer.reader, engine.options.max_reference_rows
-        self.wish = None if wish is None or wish == "all" else int(wish)
+        self.reader, most = consumer.reader, engine.options.max_reference_rows
+        self.requested = None if most is None or most == "all" else int(most)
         self.classes = max(2, self.reader.layout.outputs) if self.reader.task.softmax else 0
         self.width, self.batch_rows, self.trained = 0, 1, source.trained_rows
 
@@ -98,7 +98,7 @@ class Sample:
 
     def _size(self) -> int:
         detectors = self.engine.options.detectors or []
-        return self.wish or sample_size(self.width, self.classes, self.trained, detectors)
+        return self.requested or sample_size(self.width, self.classes, self.trained, detectors)
 
     def quota(self) -> int:
         """How many rows each class is to have. Those for rare classes take a fifth at most."""
@@ -119,7 +119,7 @@ class Sample:
     # Data with indices
 
     def _read_indexed(self, lottery: Lottery) -> float:
-        if lottery.is_batched or lottery.total > (self.wish or SOUND[0]):
+        if lottery.is_batched or lottery.total > (self.requested or SOUND[0]):
             self._measure()
         item_rows = self.batch_rows if lottery.is_batched else 1
         count = max(1, self._size() // item_rows)
@@ -188,7 +188,7 @@ class Sample:
     def _read_stream(self, shared: bool) -> float:
         source, most = self.source, self.engine.options.max_stream_rows
         length = loaders.length_of(source.loader)
-        if distributed.on_all(length is None) and self.wish is None:
+        if distributed.on_all(length is None) and self.requested is None:
             self._sweep(Share(from_stream(source, shared, most)))
             return 1.0
         self._measure()
@@ -197,7 +197,7 @@ class Sample:
         left = limited(length or source.stream_limit or sys.maxsize, source.limit)
         if length is None or source.stream_limit:  # Training saw only its start.
             left = min(left, max(room, source.stream_limit or 0))
-        if self.wish is None:  # A shard may give the length of the whole, and so end early.
+        if self.requested is None:  # A shard may give the length of the whole, and so end early.
             room *= ranks
         chooser = _Chooser(self, left, room)
         batches = from_stream(

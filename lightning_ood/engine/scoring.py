@@ -116,7 +116,7 @@ class ScoringPass(BlockConsumer):
                 self.task.measures(rows, targets),
                 self._details(rows, targets),
                 rows.replace(features=None, views={})
-                if self.fit.tuned
+                if self.fit.tempered
                 else Rows(hashes=rows.hashes),
             )
         )
@@ -165,7 +165,7 @@ def score_source(engine: Engine, fitted: Fitted, source: Source) -> Scored:
     """In a pass of our own, unless calibration has just made one."""
     calibrated_on, scored = fitted.calibration or (None, None)
     same = calibrated_on is not None and calibrated_on.loader is source.loader
-    if same and scored and not fit_of(fitted.suite).tuned:
+    if same and scored and not fit_of(fitted.suite).tempered:
         return scored
     consumer = ScoringPass(engine, fitted, source)
     sweep(engine, source, fitted.reader, consumer)

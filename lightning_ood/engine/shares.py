@@ -25,6 +25,7 @@ from lightning_ood.engine import loaders
 from lightning_ood.engine.data import Source
 from lightning_ood.engine.loaders import Selection
 from lightning_ood.model.batches import rows_in, tensors_in, texts_in
+from lightning_ood.randomness import seed_host
 
 _SPREAD_ROWS = 16
 
@@ -45,10 +46,7 @@ def seed_for(source: Source, rank: int = 0) -> int:
 
 
 def reseed(source: Source, rank: int = 0) -> None:
-    seed = seed_for(source, rank)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    seed_host(seed_for(source, rank))
 
 
 def in_turn(places: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -15,6 +14,7 @@ from lightning_ood.engine.passes import Engine, naming
 from lightning_ood.engine.shares import Share, interleaved, seed_for, share_of
 from lightning_ood.model.batches import cloned, rows_in
 from lightning_ood.model.reader import Reader
+from lightning_ood.randomness import seed_accelerator
 from lightning_ood.rows import Rows
 
 _CHECK_IN_SECONDS = 2.0
@@ -29,8 +29,7 @@ def sweep(
 ) -> None:
     """Give `consume` this rank's share of the rows, with their batch and ids. All must call."""
     share = share or share_of(source, engine.options.max_stream_rows)
-    if (device := engine.runtime.model_device).type != "cpu":  # For noise made there.
-        torch.get_device_module(device).manual_seed(seed_for(source, distributed.rank()))
+    seed_accelerator(engine.runtime.model_device, seed_for(source, distributed.rank()))
     done = share.start
 
     def run(batch: Any, ids: Tensor) -> None:

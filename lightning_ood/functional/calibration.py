@@ -60,7 +60,8 @@ def drift_among(scores: Tensor, calibration: Tensor, dependence: float, ties: Te
     )
     # Some continuous scores land on a tie by chance, which must not pass for discrete data.
     raw = new if np.isin(new, old).mean() > 0.75 else raw
-    n = round(len(new) / max(serial_dependence(new, dependence), repetition(raw, old)))
+    copies = repetition(raw[np.isfinite(raw)], old)  # Infinite scores are equal, but no copies.
+    n = round(len(new) / max(serial_dependence(new, dependence), copies))
     m = round(len(old) / max(dependence, repetition(old, raw)))
     independent = (n, m) == (len(new), len(old))
     test = scipy.stats.ks_2samp(

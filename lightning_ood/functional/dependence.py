@@ -28,10 +28,10 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
         return least
     # A few lasting changes are the drift to be found, though they would pass for a long memory.
     time = whole = _correlation_time(ranks)
-    level, before, changes = ranks, np.arange(1, count), set()
+    level, changes = ranks, set()
     for least_gain in (4, 8, 12):
-        changes.add(1 + (level.cumsum()[:-1] ** 2 / (before * (count - before))).argmax())
-        level = np.concatenate([part - part.mean() for part in np.split(ranks, sorted(changes))])
+        changes.add(likeliest_change(level))
+        level = centred_between(ranks, sorted(changes))
         if least_gain * (remaining := _correlation_time(level)) < whole:
             time = remaining
             break
@@ -40,9 +40,26 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
     return min(max((1 + 0.7 * (time - 1)) * (1 + 6 * time / count), least), count)
 
 
+def likeliest_change(values: np.ndarray) -> int:
+    """The first place after the step in the mean that would explain the most variance."""
+    before = np.arange(1, len(values))
+    gains = (values - values.mean()).cumsum()[:-1] ** 2 / (before * before[::-1])
+    return int(gains.argmax()) + 1
+
+
+def centred_between(values: np.ndarray, changes: list[int]) -> np.ndarray:
+    return np.concatenate([part - part.mean() for part in np.split(values, changes)])
+
+
+def autocovariances(centred: np.ndarray) -> np.ndarray:
+    """The sum of the products of the values at each lag, from lag 0."""
+    spectrum = np.abs(np.fft.rfft(centred, 2 << (len(centred) - 1).bit_length())) ** 2
+    return np.fft.irfft(spectrum)[: len(centred)]
+
+
 def _correlation_time(centred: np.ndarray) -> float:
     """The sum of the autocorrelations over all lags, up to the first that is not positive."""
-    covariances = scipy.signal.correlate(centred, centred, method="fft")[len(centred) - 1 :]
+    covariances = autocovariances(centred)
     lags = (covariances <= 0).argmax()
     return float(2 * covariances[:lags].sum() / covariances[0] - 1) if lags else 1.0
 

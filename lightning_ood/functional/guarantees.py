@@ -18,7 +18,12 @@ def rows_needed(alpha: float, confidence: float | None = None) -> int:
     on_average = math.ceil(1 / alpha - 1 - 1e-9)
     if confidence is None:
         return on_average
-    return max(on_average, math.ceil(math.log1p(-confidence) / math.log1p(-alpha)))
+    return max(on_average, clean_trials_needed(alpha, 1 - confidence))
+
+
+def clean_trials_needed(rate: float, error_rate: float) -> int:
+    """How many trials without a failure show that failures are rarer than `rate`."""
+    return math.ceil(math.log(error_rate) / math.log1p(-rate))
 
 
 def greatest_flagged(rows: np.ndarray, alpha: float, confidence: float | None) -> np.ndarray:

@@ -7,6 +7,7 @@ interval here also reaches as far as rows of a kind that the sample missed could
 import math
 from typing import NamedTuple
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -44,8 +45,6 @@ def auroc_interval(scores: Array, is_ood: Array, confidence: float = 0.95) -> In
 
 def ranking_interval(ranking: Ranking, confidence: float = 0.95) -> Interval:
     """`auroc_interval` of scores that are already ranked."""
-    from scipy.special import betaincinv
-
     tail = _tail(confidence)
     estimate = ranking.auroc()
     if math.isnan(area := estimate.item()):
@@ -56,8 +55,8 @@ def ranking_interval(ranking: Ranking, confidence: float = 0.95) -> Interval:
         # Clopper-Pearson, for as many coin tosses as have this variance (Korn and Graubard).
         tosses = area * (1 - area) / variance
         wins, losses = tosses * area, tosses * (1 - area)
-        low = min(low, betaincinv(wins, losses + 1, tail))
-        high = max(high, betaincinv(wins + 1, losses, 1 - tail))
+        low = min(low, scipy.special.betaincinv(wins, losses + 1, tail))
+        high = max(high, scipy.special.betaincinv(wins + 1, losses, 1 - tail))
     return Interval(*estimate.new_tensor([low, high]))
 
 
@@ -75,8 +74,6 @@ def compare_auroc(
         >>> result.difference.item(), bool(result.p_value < 0.01)
         (0.5, True)
     """
-    from scipy.special import stdtr, stdtrit
-
     tail = _tail(confidence)
     scores_a = as_scores(scores_a, "scores_a")
     scores_b = as_paired(as_scores(scores_b, "scores_b"), "scores_b", scores_a)
@@ -96,9 +93,9 @@ def compare_auroc(
         # Welch's degrees of freedom, since few rows give a noisy variance.
         freedom = 1 / sum((part / variance) ** 2 / (count - 1) for part, count in parts if part)
         error = math.sqrt(variance)
-        reach = -stdtrit(freedom, tail) * error
+        reach = -scipy.special.stdtrit(freedom, tail) * error
         low, high = max(min(low, gap - reach), -1), min(max(high, gap + reach), 1)
-        p_value = max(p_value, 2 * stdtr(freedom, -abs(gap) / error))
+        p_value = max(p_value, 2 * scipy.special.stdtr(freedom, -abs(gap) / error))
     interval = Interval(*difference.new_tensor([low, high]))
     return Comparison(difference, interval, difference.new_tensor(min(p_value, 1)))
 

@@ -103,11 +103,10 @@ class Ranking:
 
 
 class SortedScores:
-    """ID and OOD scores, sorted once for any number of metrics."""
+    """ID and OOD scores, each in rising order."""
 
     def __init__(self, id_scores: Tensor, ood_scores: Tensor) -> None:
         self._id, self._ood = sort(id_scores), sort(ood_scores)
-        self._rankings: dict[str, Ranking] = {}
 
     @classmethod
     def split(cls, scores: Tensor, is_ood: Tensor) -> "SortedScores":
@@ -119,13 +118,9 @@ class SortedScores:
 
     def ranking(self, positive: Positive = "ood") -> Ranking:
         require_choice(positive, "positive", ("ood", "id"))
-        if positive not in self._rankings:
-            self._rankings[positive] = (
-                _rank(self._ood, self._id)
-                if positive == "ood"
-                else _rank(-self._id.flip(0), -self._ood.flip(0))
-            )
-        return self._rankings[positive]
+        if positive == "ood":
+            return _rank(self._ood, self._id)
+        return _rank(-self._id.flip(0), -self._ood.flip(0))
 
 
 def _rank(positives: Tensor, negatives: Tensor) -> Ranking:

@@ -1,10 +1,13 @@
-"""Thresholds whose risk holds on new rows, by Learn then Test (Angelopoulos et al., 2110.01052)."""
+"""Thresholds whose risk holds on new rows, by Learn then Test (arXiv:2110.01052)."""
 
 import math
 from itertools import pairwise
 
 import numpy as np
+import scipy
 from torch import Tensor
+
+from lightning_ood.functional.guarantees import clean_trials_needed
 
 
 class TooFewRowsError(ValueError):
@@ -36,7 +39,7 @@ def last_certified(
             "describe these rows only."
         )
     share, error_rate = target / max_loss, 1 - confidence
-    if len(loss) < (needed := _rows_needed(share, error_rate)):
+    if len(loss) < (needed := clean_trials_needed(share, error_rate)):
         raise TooFewRowsError(
             f"A risk of {target} with confidence {confidence} needs at least {needed} rows, found "
             f"{len(loss)}. Pass more rows, or `confidence=None` to describe these rows only."
@@ -55,27 +58,21 @@ def last_certified(
     return last
 
 
-def _rows_needed(target: float, error_rate: float) -> int:
-    """For a test to pass when no row has any loss."""
-    return math.ceil(math.log(error_rate) / math.log1p(-target))
-
-
 def _starts(rows: int, target: float, error_rate: float) -> np.ndarray:
     """Numbers of rows that about double, from the fewest at which a test can pass to all."""
-    count = 1 + math.ceil(math.log2(rows / _rows_needed(target, error_rate)))
-    while (fewest := _rows_needed(target, error_rate / count)) > rows:
+    count = 1 + math.ceil(math.log2(rows / clean_trials_needed(target, error_rate)))
+    while (fewest := clean_trials_needed(target, error_rate / count)) > rows:
         count -= 1
     return np.geomspace(fewest, rows, count).round()
 
 
 def _p_values(counts: np.ndarray, risks: np.ndarray, target: float, binary: bool) -> np.ndarray:
     """Against a risk above `target`: binomial, or Hoeffding-Bentkus for other losses in [0, 1]."""
-    from scipy.special import bdtr, rel_entr
-
     # The slack keeps a whole number of errors whole, whatever rounding did to their mean.
-    binomial = bdtr(np.ceil(counts * risks - 1e-6), counts.astype(int), target)
+    binomial = scipy.special.bdtr(np.ceil(counts * risks - 1e-6), counts.astype(int), target)
     if binary:
         return binomial
     risks = risks.clip(0, target)
-    hoeffding = np.exp(-counts * (rel_entr(risks, target) + rel_entr(1 - risks, 1 - target)))
+    divergence = scipy.special.rel_entr([risks, 1 - risks], [[target], [1 - target]]).sum(0)
+    hoeffding = np.exp(-counts * divergence)
     return np.minimum(hoeffding, math.e * binomial)

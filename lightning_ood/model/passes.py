@@ -11,6 +11,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_ood.checks import widened
 from lightning_ood.functional.numerics import SharedSetting
 from lightning_ood.model import pooling
 from lightning_ood.model.batches import by_parameter, first_input, first_tensor
@@ -206,12 +207,14 @@ class Pass:
         return torch.autograd.grad(loss.sum(), tensors, retain_graph=True, allow_unused=True)
 
     def _as_input(self, values: Tensor) -> Tensor:
-        return _widened(values).movedim(self._reader.layout.inputs[0].rows, 0)
+        return widened(values.detach()).movedim(self._reader.layout.inputs[0].rows, 0)
 
     def _as_map(self, name: str, output: Any) -> tuple[Tensor, Tensor | int]:
         view, (values, real) = self._reader.layout.layers[name], pooling.unpacked(output)
         assert values is not None
-        values = _widened(values.unsqueeze(view.rows) if values.ndim < view.ndim else values)
+        values = widened(
+            values.unsqueeze(view.rows) if values.ndim < view.ndim else values
+        ).detach()
         if view.form == "flat":
             return values.reshape(values.shape[0], -1, 1), 1
         sequences = view.as_sequences(values) if real is None else values
@@ -238,10 +241,6 @@ class _AttachedTaps(Taps):
     def _copy(self, values: Tensor, rows: int = 0) -> Tensor:
         like = super()._copy(values, rows)
         return values.to(like, copy=True).reshape(like.shape)
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.detach().to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _swapped(value: Any, old: Tensor | None, new: Tensor) -> Any:

@@ -239,7 +239,8 @@ def _input_view(trace: Trace, rows: int, outputs: int, first: Arrival | None) ->
     slides = width == 1 and isinstance(layer, nn.Conv1d | nn.RNNBase)
     slides = slides or bool(trace.marks) or values > _SERIES_VALUES * 2
     if not axis and (values == width or (len(shape) <= 2 and not slides)):
-        # A network for two classes keeps next to nothing of its input, however wide that is.
+        # A network with two outputs keeps next to nothing of its input, however wide that is. One
+        # whose output is not read, which has 0, is not trusted to keep more.
         leads = values <= TABLE_COLUMNS or outputs <= 2
         return View(name, "flat", len(shape), width=values, leads=leads)
     order = (1, -1) if hasattr(layer, "kernel_size") else (-1, 1)

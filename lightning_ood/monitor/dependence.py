@@ -6,6 +6,8 @@ must bet from the first row, so here rows count as dependent until they show oth
 
 import numpy as np
 
+from lightning_ood.functional.dependence import autocovariances, centred_between, likeliest_change
+
 AT_FIRST = 8.0
 """The dependence that is assumed before the stream has shown its own."""
 
@@ -53,18 +55,12 @@ def _slowness_of_rare_rows(scores: np.ndarray) -> float:
 def _correlation_time(scores: np.ndarray) -> float:
     """The sum of the autocorrelations over the lags that stand out from noise, with a margin."""
     count = len(scores)
-    spectrum = np.abs(np.fft.rfft(_levelled(scores), 2 << (count - 1).bit_length())) ** 2
-    covariances = np.fft.irfft(spectrum)[: count // 4 + 1]
+    # A lasting change must not pass for a long memory, so each side of it is centred on its own.
+    levelled = centred_between(scores, [likeliest_change(scores)])
+    covariances = autocovariances(levelled)[: count // 4 + 1]
     if covariances[0] < 1e-9:
         return 1.0
     times = 2 * covariances.cumsum() / covariances[0] - 1
     relative_errors = np.sqrt(4 * np.arange(len(times)) / count)
     lag = (times / (1 + 2 * relative_errors)).argmax()
     return float(times[lag] * (1 + relative_errors[lag]))
-
-
-def _levelled(scores: np.ndarray) -> np.ndarray:
-    """Centred on each side of the likeliest change, which must not pass for a long memory."""
-    before = np.arange(1, len(scores))
-    gains = (scores - scores.mean()).cumsum()[:-1] ** 2 / (before * before[::-1])
-    return np.concatenate([part - part.mean() for part in np.split(scores, [gains.argmax() + 1])])

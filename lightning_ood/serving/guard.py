@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lightning_ood.checks import NotHeldOutError
 from lightning_ood.credibility.naming import columns_of
 from lightning_ood.detectors.catalogue import Detectors
 from lightning_ood.engine import fitting
@@ -21,13 +22,14 @@ from lightning_ood.engine.data import (
     as_inputs,
     as_loader,
     first_batched,
+    is_array,
     require_distinct,
     ungrouped,
 )
 from lightning_ood.engine.evaluation import evaluate
 from lightning_ood.engine.lockstep import require_shardable
 from lightning_ood.engine.options import Data, Options
-from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted
@@ -57,7 +59,8 @@ class Guarded(NamedTuple):
 class GuardedModel(nn.Module):
     """`guard(x)` gives the model's output, each row's p-value, and whether it is OOD.
 
-    It puts the model in eval mode. Threads may share it, and `torch.compile`, `torch.export` and
+    It takes what the model takes, or one array or DataFrame. It puts the model in eval mode.
+    Threads may share it, and `torch.compile`, `torch.export` and
     `torch.onnx.export` take it as one graph, unless it has probes or extra scores. A row whose
     features are not finite is flagged.
 
@@ -97,14 +100,13 @@ class GuardedModel(nn.Module):
         hints = Hints(None, head, layer, pool, extra_scores=extra_scores)
         self._options = Options(hints=hints, **options)
         self.model = model = self._runtime.model
-        self.suite = suite
-        engine = Engine(self._runtime, self._options, Lessons())
+        self.suite, self._alpha = suite, suite.alpha if alpha is None else alpha
+        engine = Engine(self._runtime, self._options)
         require_shardable(self._runtime.shards, suite.detectors.values())
         with engine.in_step():
             if calibration_data is not None:
                 source = self._source("calibration_data", calibration_data)
                 self.suite = adopted(engine, suite, source, adapt)
-            self.alpha = suite.alpha if alpha is None else alpha
             layout = layout_in(model, self.suite, self._options.hints)
         if suite.provenance:
             _require_servable(layout, adapt)
@@ -154,9 +156,7 @@ class GuardedModel(nn.Module):
                 `max_reference_rows` and `max_stream_rows`.
         """
         engine = Engine(
-            Runtime(model),
-            Options.of(detectors, reference_data=reference_data, **options),
-            Lessons(),
+            Runtime(model), Options.of(detectors, reference_data=reference_data, **options)
         )
         like = first_batched([calibration_data, reference_data])
 
@@ -176,6 +176,10 @@ class GuardedModel(nn.Module):
             fitted = fitting.fit(engine, reference, reader)
             suite, reader, _ = calibrate(engine, fitted, held_out, reference, outliers)
             suite.provenance = fitting.provenance(engine, reader)
+        if not suite.calibration:
+            raise NotHeldOutError(
+                "`calibration_data` must be ID rows that are not in `reference_data`."
+            )
         hints = engine.options.hints
         guard = cls(model, suite, pool=hints.pool, adapt=adapt, extra_scores=hints.extra_scores)
         guard._options = replace(engine.options, reference_data=None, tuning_data=None)
@@ -197,7 +201,7 @@ class GuardedModel(nn.Module):
             options: `forward`, `get_labels`, `ood_label`, `ignore_index` or `max_stream_rows`,
                 where they differ from those of `fit`, or the guard was made from a saved suite.
         """
-        engine = Engine(self._runtime, replace(self._options, **options), Lessons())
+        engine = Engine(self._runtime, replace(self._options, **options))
         ood_data = ungrouped(ood_data)
         require_distinct([ID], ood_data, engine.options.ood_label)
         like = first_batched([data, *ood_data.values()])
@@ -223,7 +227,7 @@ class GuardedModel(nn.Module):
             wrap = torch.compiler.disable if self._has_probes else traced_as_in_export
             inputs = self._graph_inputs
             return Guarded(*wrap(_in_graph)(self, inputs, inputs.mark, args, kwargs))
-        output, rows = self._read(args, kwargs)
+        output, rows = self._read(self._as_tensor(args), kwargs)
         judged: Any = output, *self._judge(rows)[1:]
         # An exported file that named our tuple could not be loaded without this library.
         return judged if torch.compiler.is_exporting() else Guarded(*judged)
@@ -232,7 +236,7 @@ class GuardedModel(nn.Module):
     def explain(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         """Each row's verdict and the reasons, as columns for `pandas.DataFrame`.
 
-        It takes what the guard takes, or one array or DataFrame.
+        It takes what the guard takes.
 
         Returns:
             `p_value`; `is_ood`; `cause`, which is `"novelty"` or `"shift"`; the `view` that shows
@@ -240,10 +244,7 @@ class GuardedModel(nn.Module):
             reference rows, the index of the nearest as `neighbour`.
         """
         self._require_ready()
-        if len(args) == 1 and (isinstance(args[0], np.ndarray) or columns_of(args[0])):
-            table = as_inputs("x", args[0], self.model, input_columns(self.suite))
-            args = (self._runtime.transfer(table),)
-        fit, rows = self._judge.fit, self._read(args, kwargs)[1]
+        fit, rows = self._judge.fit, self._read(self._as_tensor(args), kwargs)[1]
         scores, p_value, is_ood = self._judge(rows)
         reasons = explanation(fit, scores, compared(fit, rows, self._reader.layout.is_table))
         return {"p_value": p_value.cpu().numpy(), "is_ood": is_ood.cpu().numpy()} | reasons
@@ -257,6 +258,14 @@ class GuardedModel(nn.Module):
             self._check_weights()
             if fit_of(self.suite) is not self._judged_by:  # It has been calibrated again.
                 self.alpha = self._alpha
+
+    def _as_tensor(self, args: tuple) -> tuple:
+        """Convert a lone array or DataFrame, as `fit` does."""
+        if len(args) != 1 or not is_array(args[0]):
+            return args
+        return (
+            self._runtime.transfer(as_inputs("x", args[0], self.model, input_columns(self.suite))),
+        )
 
     def _read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Rows]:
         args, kwargs = self._runtime.convert((args, kwargs))
@@ -293,7 +302,7 @@ class GuardedModel(nn.Module):
 
     def _check_weights(self) -> None:
         if self._changes() != self._checked_at:
-            with Engine(self._runtime, self._options, Lessons()).in_step():
+            with Engine(self._runtime, self._options).in_step():
                 layout_in(self.model, self.suite, self._options.hints)
             self._checked_at = self._changes()
 

@@ -1,4 +1,4 @@
-"""Which detectors a suite has when the user names none. `docs/detectors.md` gives the reasons."""
+"""Which detectors a suite has when the user names none. `docs/default.md` gives the reasons."""
 
 from collections.abc import Collection
 

@@ -12,7 +12,7 @@ from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.detectors.logits import Tempered
 from lightning_ood.functional.calibration import drift_among, fit_temperature, p_value_among
 from lightning_ood.functional.dependence import serial_dependence
-from lightning_ood.functional.guarantees import class_keys, p_value_in_class
+from lightning_ood.functional.guarantees import class_keys, p_value_in_class, rows_needed
 from lightning_ood.functional.numerics import exact, sort
 from lightning_ood.functional.ties import find_ties, snapped
 from lightning_ood.rows import INPUT, Head, Rows
@@ -43,6 +43,21 @@ class Traits(NamedTuple):
         return cls(serial_dependence(snapped(scores, ties).cpu().numpy()), ties)
 
 
+class Fallback(NamedTuple):
+    """How a fit judges rows that come without their views. `Fit` describes the fields."""
+
+    combiner: Combiner
+    calibration: Scores
+    traits: dict[str, Traits]
+
+    @classmethod
+    def uncalibrated(cls, combiner: Combiner) -> "Fallback":
+        return cls(combiner, {}, {})
+
+    def to(self, device: torch.device | str) -> "Fallback":
+        return Fallback(self.combiner.to(device), *moved((self.calibration, self.traits), device))
+
+
 class Fit(NamedTuple):
     """All that scoring needs. It never changes, so threads can share it."""
 
@@ -58,15 +73,14 @@ class Fit(NamedTuple):
     """Hashes of the reference rows. They stay on the CPU."""
     names: dict[str, list[str]]
     """The column names of each argument that was a DataFrame."""
-    fallback: tuple[Combiner, Scores, dict[str, Traits]] | None = None
-    """The combiner, calibration and traits for rows that come without the views."""
+    fallback: Fallback | None = None
 
     @property
     def device(self) -> torch.device:
         return self.example.device
 
     @property
-    def tuned(self) -> list[Tempered]:
+    def tempered(self) -> list[Tempered]:
         """The detectors whose temperature calibration is to fit."""
         return [d for d in self.detectors.values() if isinstance(d, Tempered) and d.fit_temperature]
 
@@ -78,12 +92,7 @@ class Fit(NamedTuple):
             combiner=self.combiner.to(device),
             calibration=moved(self.calibration, device),
             traits=moved(self.traits, device),
-            fallback=self.fallback
-            and (
-                self.fallback[0].to(device),
-                moved(self.fallback[1], device),
-                moved(self.fallback[2], device),
-            ),
+            fallback=self.fallback and self.fallback.to(device),
         )
 
     def without_views(self) -> "Fit":
@@ -152,10 +161,12 @@ class Fit(NamedTuple):
         if rows.columns and not (usable := held_out(rows, self.seen)).all():
             rows = rows[usable.to(rows.device)]
             table, classes = _among(usable.to(self.device), table, classes)
-        if self.tuned or relearn:
+        if self.tempered or relearn:
             spent, kept = split_off(len(table[COMBINED]), self.device)
-            if self.tuned:
-                fit = self._tempered(table, rows.to(self.device).with_logits(self.head), spent)
+            if self.tempered:
+                fit = self._with_temperatures(
+                    table, rows.to(self.device).with_logits(self.head), spent
+                )
             fit = fit._recombined(_among(spent, table, None)[0])
             table, classes = _among(kept, {n: table[n] for n in fit.detectors}, classes)
         if fit.fallback is not None:
@@ -165,7 +176,7 @@ class Fit(NamedTuple):
             fit = fit._summarising(table, classes)
             # A detector's scores are the same either way, so memory and files hold them once.
             shared = plain.calibration | {name: fit.calibration[name] for name in own}
-            return fit._replace(fallback=(plain.combiner, shared, plain.traits))
+            return fit._replace(fallback=Fallback(plain.combiner, shared, plain.traits))
         return fit._summarising(table, classes)
 
     def _summarising(self, table: Scores, classes: Tensor | None) -> "Fit":
@@ -199,17 +210,19 @@ class Fit(NamedTuple):
         if self.fallback is None:
             return fit
         plain = self.without_views()
-        return fit._replace(fallback=(relearned(plain.combiner, plain.detectors), {}, {}))
+        return fit._replace(
+            fallback=Fallback.uncalibrated(relearned(plain.combiner, plain.detectors))
+        )
 
-    def _tempered(self, scores: Scores, rows: Rows, spent: Tensor) -> "Fit":
+    def _with_temperatures(self, scores: Scores, rows: Rows, spent: Tensor) -> "Fit":
         """With temperatures fitted on the rows at `spent`. It updates `scores` to match."""
         if "labels" not in rows or not rows.task.softmax or len(rows) < 8:
             raise ValueError(
-                f"{self.tuned[0].name!r} has `fit_temperature=True`, which needs a classifier and "
+                f"{self.tempered[0].name!r} has `fit_temperature=True`, which needs a classifier and "
                 "8 or more calibration rows with `labels`."
             )
         fit = self.to(self.device)
-        for detector in fit.tuned:
+        for detector in fit.tempered:
             detector.temperature = fit_temperature(rows.logits[spent], rows.labels[spent])
             scores[detector.name] = detector.score(rows).float()
         return fit
@@ -249,7 +262,7 @@ class Fit(NamedTuple):
         return drift_among(scores.to(calibration), calibration, dependence, ties).to(scores.device)
 
     def can_flag_at(self, alpha: float) -> bool:
-        return alpha >= 1 / (len(self.calibration.get(COMBINED, ())) + 1)
+        return len(self.calibration.get(COMBINED, ())) >= rows_needed(alpha)
 
 
 def split_off(count: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from lightning_ood.statistics.reference import Place, Reference
 from lightning_ood.suite.combine import Combiner, MeanOfScores, fit_combiner
 from lightning_ood.suite.defaults import default_detectors
 from lightning_ood.suite.detect import detect, per_row
-from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.fit import Fallback, Fit
 from lightning_ood.suite.own import as_on_rank_0, fitted_copy, is_own
 
 _MOST_EXACT_VALUES = 3_000_000
@@ -104,7 +104,8 @@ def fit_reference(reference: Reference | None, recipe: Recipe, head: Head | None
         fit = _fit(reference, recipe, head or reference.head)
     if distributed.world_size() > 1 and (own := [*filter(is_own, fit.detectors.values())]):
         # What they trained may differ, and with it the scores that the combiners learned from.
-        as_on_rank_0([*own, fit.combiner, *(fit.fallback or ())[:1]], fit.device)
+        rules = [fit.combiner, fit.fallback.combiner] if fit.fallback else [fit.combiner]
+        as_on_rank_0([*own, *rules], fit.device)
     return fit
 
 
@@ -148,7 +149,7 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
         traits={},
         seen=reference.seen.tables(),
         names=reference.names,
-        fallback=(without_views, {}, {}) if viewed and without_views else None,
+        fallback=Fallback.uncalibrated(without_views) if viewed and without_views else None,
     )
 
 

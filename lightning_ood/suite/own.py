@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_ood import distributed
 from lightning_ood.detectors import Detector
 from lightning_ood.detectors.component import Component
+from lightning_ood.randomness import keeping_random_state, seed_accelerator, seed_host
 from lightning_ood.rows import Rows
 from lightning_ood.statistics.base import moved
 
@@ -54,12 +55,9 @@ def _frozen(module: nn.Module) -> nn.Module:
 @contextmanager
 def _training(device: torch.device) -> Iterator[None]:
     """With gradients, and with the same random numbers in every fit, which no one else draws."""
-    others = [] if device.type == "cpu" else [device]
-    kind = device.type if others else "cuda"
-    with torch.enable_grad(), torch.random.fork_rng(others, device_type=kind):
-        torch.default_generator.manual_seed(0)
-        if others:
-            torch.get_device_module(device).manual_seed(0)
+    with torch.enable_grad(), keeping_random_state(device):
+        seed_host(0)
+        seed_accelerator(device, 0)
         yield
 
 

@@ -15,7 +15,7 @@ from lightning_ood.detectors.component import Component
 from lightning_ood.detectors.probing import ExtraScore
 from lightning_ood.rows import Head, Rows
 from lightning_ood.suite.combine import COMBINERS, Combiner
-from lightning_ood.suite.fit import Fit, Traits
+from lightning_ood.suite.fit import Fallback, Fit, Traits
 from lightning_ood.suite.own import restore_modules, without_modules
 from lightning_ood.suite.tuning import Nearness, Tuned
 from lightning_ood.tasks import Task
@@ -132,7 +132,11 @@ def save_fit(fit: Fit) -> SavedFit:
         "names": fit.names,
         "seen": fit.seen,
         "fallback": fallback
-        and (save_component(fallback[0]), list(fallback[1].items()), fallback[2]),
+        and (
+            save_component(fallback.combiner),
+            list(fallback.calibration.items()),
+            fallback.traits,
+        ),
     }
 
 
@@ -152,5 +156,5 @@ def load_fit(saved: SavedFit, task: Task, own: OwnClasses) -> Fit:
         names=saved["names"],
         seen=saved["seen"],
         fallback=fallback
-        and (load_combiner(fallback[0], own), dict(fallback[1]), _load_traits(fallback[2])),
+        and Fallback(load_combiner(fallback[0], own), dict(fallback[1]), _load_traits(fallback[2])),
     )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -19,7 +20,7 @@ from lightning_ood.model.pooling import folded
 from lightning_ood.rows import PROBED, Rows
 from lightning_ood.suite.combine import Combiner, fit_combiner
 from lightning_ood.suite.detect import Scores, detect, per_row
-from lightning_ood.suite.fit import Fit
+from lightning_ood.suite.fit import Fallback, Fit
 
 LEAST_ROWS = 10
 """Of outliers, and of ID rows."""
@@ -175,7 +176,8 @@ def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
 
     fallback = fit.fallback
     if fallback and not dense:
-        fallback = tuned(fallback[0], [n for n, d in added.items() if d.view is None]), {}, {}
+        without_views = [name for name, each in added.items() if each.view is None]
+        fallback = Fallback.uncalibrated(tuned(fallback.combiner, without_views))
     combiner = tuned(fit.combiner, list(added))
     return fit._replace(detectors=fit.detectors | added, combiner=combiner, fallback=fallback)
 
@@ -191,7 +193,7 @@ def untuned(fit: Fit) -> Fit:
         combiner=plain(fit.combiner),
         calibration={},
         traits={},
-        fallback=fit.fallback and (plain(fit.fallback[0]), {}, {}),
+        fallback=fit.fallback and Fallback.uncalibrated(plain(fit.fallback.combiner)),
     )
 
 
@@ -234,8 +236,6 @@ def _regression(inside: Tensor, outliers: Tensor) -> tuple[list[float], float]:
     Both sides count alike, so it gives the log of a likelihood ratio. The penalties draw it to the
     untuned rule, which is the first score. Any other stays at 0 unless the rows clearly favour it.
     """
-    from scipy.optimize import minimize
-
     inside, outliers = inside.cpu(), outliers.cpu()
     rows = 1 / (1 / inside.shape[1] + 1 / outliers.shape[1])
     lasso = _LASSO * math.sqrt(rows)  # What chance alone gains from a weight grows as this root.
@@ -251,6 +251,8 @@ def _regression(inside: Tensor, outliers: Tensor) -> tuple[list[float], float]:
 
     bounds = [(0, None)] * len(inside) + [(None, None)]
     options = {"ftol": 1e-14, "gtol": 1e-8}
-    found = minimize(loss_and_gradient, start.numpy(), jac=True, bounds=bounds, options=options)
+    found = scipy.optimize.minimize(
+        loss_and_gradient, start.numpy(), jac=True, bounds=bounds, options=options
+    )
     *weights, bias = found.x.tolist()
     return weights, bias
