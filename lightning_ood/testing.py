@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lightning_ood.detectors import Detector, ProbingDetector
 from lightning_ood.detectors.catalogue import resolve
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.functional import auroc
 from lightning_ood.suite import DetectorSuite

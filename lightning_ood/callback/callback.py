@@ -15,12 +15,12 @@ from lightning_ood.callback.closing import pin_fit
 from lightning_ood.callback.evaluation import Evaluation, Stage
 from lightning_ood.callback.keys import translate_keys
 from lightning_ood.callback.runtime import callbacks_of
+from lightning_ood.callback.state import State
 from lightning_ood.callback.training import Training
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.options import Data, Options
-from lightning_ood.engine.state import State
 from lightning_ood.model.layout import Pool
 from lightning_ood.report import Report
 from lightning_ood.suite import Combiner, DetectorSuite

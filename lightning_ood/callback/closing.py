@@ -10,12 +10,12 @@ from lightning.pytorch import Trainer, __version__
 
 from lightning_ood import distributed
 from lightning_ood.callback.runtime import TrainerRuntime, fast_dev_run
-from lightning_ood.engine import checkpoints, files
-from lightning_ood.engine.passes import Engine
+from lightning_ood.callback.state import State
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.runtime import Runtime
-from lightning_ood.engine.setbacks import forgiving, noting, uninterrupted
-from lightning_ood.engine.state import State
+from lightning_ood.fits import checkpoints, files
 from lightning_ood.private import checkpoint_of, signal_handlers_of
+from lightning_ood.setbacks import forgiving, noting, uninterrupted
 
 
 class SIGTERMException(unified.SIGTERMException, standalone.SIGTERMException):

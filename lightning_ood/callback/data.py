@@ -8,9 +8,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ood.callback.runtime import datamodule_of, fast_dev_run, overrides
+from lightning_ood.callback.state import State
 from lightning_ood.checks import NotFittedError
 from lightning_ood.credibility.naming import columns_of
-from lightning_ood.engine.data import (
+from lightning_ood.data.loaders import batch_size_of
+from lightning_ood.data.sources import (
     Labels,
     Source,
     as_loader,
@@ -19,10 +21,8 @@ from lightning_ood.engine.data import (
     named_loaders,
     require_distinct,
 )
-from lightning_ood.engine.loaders import batch_size_of
 from lightning_ood.engine.options import Data
 from lightning_ood.engine.outliers import require_tunable
-from lightning_ood.engine.state import State
 from lightning_ood.rows import ID
 
 

@@ -11,14 +11,14 @@ from lightning_ood import distributed
 from lightning_ood.callback import loggers
 from lightning_ood.callback.data import TrainerData
 from lightning_ood.callback.runtime import TrainerRuntime, checkpoint_folders, fast_dev_run
-from lightning_ood.engine import files
-from lightning_ood.engine.loop import LearningLoop, Loop, ScoredLoop
-from lightning_ood.engine.passes import Engine
+from lightning_ood.callback.state import State
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.scoring import Fitted
-from lightning_ood.engine.setbacks import forgiving
-from lightning_ood.engine.state import State
+from lightning_ood.fits import files
 from lightning_ood.report import Report
+from lightning_ood.setbacks import forgiving
 from lightning_ood.suite import DetectorSuite
+from lightning_ood.watching.loop import LearningLoop, Loop, ScoredLoop
 
 
 class Stage(ABC):

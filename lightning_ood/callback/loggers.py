@@ -15,11 +15,11 @@ from matplotlib.image import imread
 
 from lightning_ood.callback.keys import as_path
 from lightning_ood.checks import is_a
-from lightning_ood.engine.setbacks import forgiving
 from lightning_ood.plots.style import rendered
 from lightning_ood.report import Report
 from lightning_ood.report.figures import figures, input_figures
 from lightning_ood.report.page import page
+from lightning_ood.setbacks import forgiving
 from lightning_ood.suite import DetectorSuite, storage
 
 

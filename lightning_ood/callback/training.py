@@ -18,23 +18,23 @@ from lightning_ood.callback.closing import close_safely
 from lightning_ood.callback.evaluation import Stage
 from lightning_ood.callback.loggers import send_fit
 from lightning_ood.callback.runtime import callbacks_of, fast_dev_run
+from lightning_ood.callback.state import State
 from lightning_ood.checks import is_a
-from lightning_ood.engine import checkpoints, files
-from lightning_ood.engine.data import Source
+from lightning_ood.data.sources import Source
 from lightning_ood.engine.evaluation import report_on
-from lightning_ood.engine.learning import learn
-from lightning_ood.engine.loop import CheckedLoop, LearningLoop, Loop
 from lightning_ood.engine.rehearsal import rehearse
 from lightning_ood.engine.scoring import Fitted, score_source
-from lightning_ood.engine.setbacks import forgiving
-from lightning_ood.engine.state import State
+from lightning_ood.fits import checkpoints, files
 from lightning_ood.model.batches import has_forward
 from lightning_ood.model.step import StepWatch
 from lightning_ood.model.weights import are_among, holding, nudged
 from lightning_ood.private import is_compiled
 from lightning_ood.report import Report
 from lightning_ood.rows import ID
+from lightning_ood.setbacks import forgiving
 from lightning_ood.suite import DetectorSuite
+from lightning_ood.watching.learning import learn
+from lightning_ood.watching.loop import CheckedLoop, LearningLoop, Loop
 
 
 class Training(Stage):

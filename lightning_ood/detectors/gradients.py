@@ -23,7 +23,7 @@ from lightning_ood.statistics.columns import BinCounts
 from lightning_ood.statistics.sampling import SMALL_BANK
 
 if TYPE_CHECKING:
-    from lightning_ood.model.passes import Pass
+    from lightning_ood.model.probe_pass import Pass
 
 _LEAST_STATE = 1e-6
 

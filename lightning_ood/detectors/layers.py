@@ -16,7 +16,7 @@ from lightning_ood.statistics import ForEachView, Moments, Statistic
 from lightning_ood.statistics.columns import ClassExtremes
 
 if TYPE_CHECKING:
-    from lightning_ood.model.passes import Pass
+    from lightning_ood.model.probe_pass import Pass
 
 _CACHED_VALUES = 2**18
 _SQUARINGS = 14

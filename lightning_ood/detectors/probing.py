@@ -11,7 +11,7 @@ from lightning_ood.detectors.base import Detector
 from lightning_ood.rows import Rows
 
 if TYPE_CHECKING:
-    from lightning_ood.model.passes import Pass
+    from lightning_ood.model.probe_pass import Pass
 
 OF_THE_MODEL = frozenset({"input", "views", "maps", "other_maps", "gradients"})
 """The needs that only a probe can meet."""

@@ -8,11 +8,11 @@ import torch
 from lightning_ood import distributed
 from lightning_ood.checks import NotFittedError, NotHeldOutError
 from lightning_ood.credibility.naming import columns_of
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.loaders import shared_indices
+from lightning_ood.data.loaders import shared_indices
+from lightning_ood.data.sources import Source
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.outliers import tuned_on
-from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.results import DatasetResults, RowResults
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.report.report import PREDICTION

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
+from lightning_ood.data.sources import UNKNOWN, Source
 from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
-from lightning_ood.engine.data import UNKNOWN, Source
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.ranking import add_group_means, add_rankings
 from lightning_ood.engine.results import DatasetResults, RowResults, Scored, same_rows
 from lightning_ood.engine.scoring import Fitted, score_source

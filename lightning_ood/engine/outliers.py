@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
+from lightning_ood.data.sources import Labels, Source
 from lightning_ood.engine.blocks import Block, BlockConsumer
-from lightning_ood.engine.data import Labels, Source
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.sweep import sweep
 from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows

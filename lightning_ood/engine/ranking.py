@@ -6,8 +6,8 @@ from statistics import fmean
 
 import torch
 
+from lightning_ood.data.sources import UNKNOWN
 from lightning_ood.detectors.catalogue import COMBINED
-from lightning_ood.engine.data import UNKNOWN
 from lightning_ood.engine.results import DatasetResults, RowResults
 from lightning_ood.functional.binned import ScoreHistogram
 from lightning_ood.functional.intervals import ranking_interval

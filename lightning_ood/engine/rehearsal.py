@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.fitting import ReferencePass, make_profile
-from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.data.sources import Source
+from lightning_ood.engine.core import Engine, naming
+from lightning_ood.engine.reference import ReferencePass, make_profile
 from lightning_ood.engine.savable import require_savable
 from lightning_ood.model.reader import Reader
 from lightning_ood.suite.fitting import choose

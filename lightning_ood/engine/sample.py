@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
+from lightning_ood.data import loaders
+from lightning_ood.data.lottery import Lottery
+from lightning_ood.data.shares import Share, from_stream, is_shared, limited, seed_for
+from lightning_ood.data.sources import Source
 from lightning_ood.detectors import Detector
-from lightning_ood.engine import loaders
 from lightning_ood.engine.blocks import Block
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.lottery import Lottery
-from lightning_ood.engine.passes import Engine, naming
-from lightning_ood.engine.shares import Share, from_stream, is_shared, limited, seed_for
+from lightning_ood.engine.core import Engine, naming
 from lightning_ood.engine.sweep import sweep, transferred, walk
 from lightning_ood.model.reader import Reader
 from lightning_ood.rows import Rows

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
+from lightning_ood.data.sources import Labels, Source
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.blocks import Block, BlockConsumer
-from lightning_ood.engine.data import Labels, Source
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.previews import Excerpter, Excerpts
 from lightning_ood.engine.results import DatasetResults, RowResults, Scored, same_rows
 from lightning_ood.engine.sweep import sweep

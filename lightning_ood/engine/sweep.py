@@ -9,9 +9,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_ood import distributed
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.passes import Engine, naming
-from lightning_ood.engine.shares import Share, interleaved, seed_for, share_of
+from lightning_ood.data.shares import Share, interleaved, seed_for, share_of
+from lightning_ood.data.sources import Source
+from lightning_ood.engine.core import Engine, naming
 from lightning_ood.model.batches import cloned, rows_in
 from lightning_ood.model.reader import Reader
 from lightning_ood.randomness import seed_accelerator

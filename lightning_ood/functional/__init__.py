@@ -6,8 +6,8 @@ from lightning_ood.functional.entropy import ensemble_uncertainty, entropy_score
 from lightning_ood.functional.gaussian import mahalanobis_distance
 from lightning_ood.functional.intervals import auroc_interval, compare_auroc
 from lightning_ood.functional.ranking import auroc, average_precision, fpr_at_tpr, ranking_metrics
-from lightning_ood.functional.report import ood_metrics_report
 from lightning_ood.functional.selective import augrc, aurc, rejection_policy, risk_coverage_curve
+from lightning_ood.functional.summary import ood_metrics_report
 from lightning_ood.functional.typicality import typicality_score
 
 __all__ = [

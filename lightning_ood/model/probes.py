@@ -22,7 +22,7 @@ from lightning_ood.model.batches import (
 from lightning_ood.model.extra import Arguments, ExtraScores, laid_out, outline, sources_of
 from lightning_ood.model.hooks import Recording
 from lightning_ood.model.layout import Layout
-from lightning_ood.model.passes import Pass
+from lightning_ood.model.probe_pass import Pass
 from lightning_ood.rows import PROBED, Rows
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from lightning_ood import distributed
+from lightning_ood.data.sources import Source
 from lightning_ood.detectors.catalogue import COMBINED
 from lightning_ood.engine.calibration import calibrated, usable
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.fitting import provenance
-from lightning_ood.engine.passes import Engine, naming
+from lightning_ood.engine.core import Engine, naming
+from lightning_ood.engine.reference import provenance
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted, score_source
 from lightning_ood.functional.calibration import p_value_among

@@ -13,10 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ood.checks import NotHeldOutError
 from lightning_ood.credibility.naming import columns_of
-from lightning_ood.detectors.catalogue import Detectors
-from lightning_ood.engine import fitting
-from lightning_ood.engine.calibration import calibrate
-from lightning_ood.engine.data import (
+from lightning_ood.data.sources import (
     Labels,
     Source,
     as_inputs,
@@ -26,10 +23,13 @@ from lightning_ood.engine.data import (
     require_distinct,
     ungrouped,
 )
+from lightning_ood.detectors.catalogue import Detectors
+from lightning_ood.engine.calibration import calibrate
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.evaluation import evaluate
 from lightning_ood.engine.lockstep import require_shardable
 from lightning_ood.engine.options import Data, Options
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.reference import fit_on, provenance
 from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.runtime import Runtime
 from lightning_ood.engine.scoring import Fitted
@@ -173,9 +173,9 @@ class GuardedModel(nn.Module):
             engine.weights()
             reader = engine.probe_source(reference)
             _require_servable(reader.layout, adapt)
-            fitted = fitting.fit(engine, reference, reader)
+            fitted = fit_on(engine, reference, reader)
             suite, reader, _ = calibrate(engine, fitted, held_out, reference, outliers)
-            suite.provenance = fitting.provenance(engine, reader)
+            suite.provenance = provenance(engine, reader)
         if not suite.calibration:
             raise NotHeldOutError(
                 "`calibration_data` must be ID rows that are not in `reference_data`."

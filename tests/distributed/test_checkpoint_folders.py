@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.distributed import checkpoint
 
 from lightning_ood import GuardedModel, OODCallback, distributed
-from lightning_ood.engine.checkpoints import weights_at
+from lightning_ood.fits.checkpoints import weights_at
 from tests.support import CHECKED, TRAIN, VAL, Model, fit, loader
 
 

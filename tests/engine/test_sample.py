@@ -19,8 +19,8 @@ from torch.utils.data import (
 
 from lightning_ood import GuardedModel, OODCallback
 from lightning_ood.checks import NotFittedError
+from lightning_ood.data.loaders import shared_indices
 from lightning_ood.detectors import GMM, KNN
-from lightning_ood.engine.loaders import shared_indices
 from lightning_ood.engine.sample import sample_size
 from lightning_ood.rows import Rows
 from lightning_ood.statistics import FeatureBank

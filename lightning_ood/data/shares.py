@@ -21,9 +21,9 @@ from torch.nn.functional import pad
 from torch.utils.data import DistributedSampler
 
 from lightning_ood import distributed
-from lightning_ood.engine import loaders
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.loaders import Selection
+from lightning_ood.data import loaders
+from lightning_ood.data.loaders import Selection
+from lightning_ood.data.sources import Source
 from lightning_ood.model.batches import rows_in, tensors_in, texts_in
 from lightning_ood.randomness import seed_host
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.engine.data import Labels, Source
+from lightning_ood.data.loaders import real_rows, runs_in_order, samplers_of
+from lightning_ood.data.shares import interleaved
+from lightning_ood.data.sources import Labels, Source
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.evaluation import report_on
-from lightning_ood.engine.learning import learn
-from lightning_ood.engine.loaders import real_rows, runs_in_order, samplers_of
 from lightning_ood.engine.lockstep import require_whole
-from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.scoring import Fitted, ScoringPass, score_source
-from lightning_ood.engine.shares import interleaved
-from lightning_ood.engine.watch import Watcher
 from lightning_ood.model.step import StepWatch
 from lightning_ood.report import Report
+from lightning_ood.watching.learning import learn
+from lightning_ood.watching.watcher import Watcher
 
 
 class Loop:

@@ -11,14 +11,14 @@ from lightning_ood import distributed
 from lightning_ood.checks import require
 from lightning_ood.credibility import CredibilityProfile
 from lightning_ood.credibility.naming import columns_of
+from lightning_ood.data.sources import Source
 from lightning_ood.detectors import Detector
 from lightning_ood.engine.blocks import Block, BlockConsumer
-from lightning_ood.engine.data import Source
+from lightning_ood.engine.core import Engine
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.origin import left_out
-from lightning_ood.engine.passes import Engine
 from lightning_ood.engine.sample import Sample
 from lightning_ood.engine.scoring import Fitted
+from lightning_ood.fits.origin import left_out
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.weights import fingerprint
 from lightning_ood.rows import INPUT, PROBED
@@ -86,7 +86,7 @@ def _viewing(detector: Detector, view: str) -> Detector:
     return detector
 
 
-def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
+def fit_on(engine: Engine, source: Source, reader: Reader) -> Fitted:
     """One pass over a sample of the reference data, whatever the number of detectors."""
     options, device = engine.options, engine.runtime.device
     consumer = ReferencePass(options, reader)
@@ -95,7 +95,7 @@ def fit(engine: Engine, source: Source, reader: Reader) -> Fitted:
     right = distributed.reduced(consumer.rightly_classified, add)
     if not (options.hints.task or options.hints.head) and _are_no_logits(reader, marginals, right):
         if options.detectors is None:
-            return fit(engine, source, engine.probe_source(source, Embedding.name))
+            return fit_on(engine, source, engine.probe_source(source, Embedding.name))
         reader.layout.targets_agree = False
     rule = consumer.recipe.rule
     suite = DetectorSuite(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ood.engine.passes import Engine
+from lightning_ood.engine.core import Engine
 from lightning_ood.model.batches import FORWARD_HINT
 from lightning_ood.model.call import Call
 from lightning_ood.model.flow import paths_of

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+from lightning_ood.callback.handoff import Handoff
 from lightning_ood.checks import require_count
-from lightning_ood.engine.cache import FitCache
-from lightning_ood.engine.data import require_distinct, ungrouped
-from lightning_ood.engine.handoff import Handoff
+from lightning_ood.data.sources import require_distinct, ungrouped
 from lightning_ood.engine.options import Options
+from lightning_ood.fits.cache import FitCache
 from lightning_ood.report import Report
 from lightning_ood.rows import ID
 from lightning_ood.suite import DetectorSuite, storage

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from fsspec.core import url_to_fs
 from torch import nn
 
-from lightning_ood.engine import checkpoints
-from lightning_ood.engine.setbacks import forgiving
+from lightning_ood.fits import checkpoints
 from lightning_ood.model.weights import are_among, differences, fingerprint, short_name
+from lightning_ood.setbacks import forgiving
 from lightning_ood.suite import DetectorSuite, storage
 from lightning_ood.suite.schema import Provenance, SavedSuite
 from lightning_ood.suite.suite import as_tree

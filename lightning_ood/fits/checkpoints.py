@@ -16,8 +16,8 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.engine.setbacks import forgiving
 from lightning_ood.private import plain_name
+from lightning_ood.setbacks import forgiving
 from lightning_ood.suite import storage
 
 SUFFIXES = ".ckpt", ".pt", ".pth"

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ood import distributed
+from lightning_ood.data.shares import peek
+from lightning_ood.data.sources import Source
 from lightning_ood.detectors import Detector
-from lightning_ood.engine.data import Source
 from lightning_ood.engine.lockstep import Lockstep, require_shardable, require_whole
 from lightning_ood.engine.options import Options
 from lightning_ood.engine.runtime import Runtime
-from lightning_ood.engine.shares import peek
 from lightning_ood.model.batches import (
     cloned,
     require_row_each,

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.step_check import close
+from lightning_ood.engine.core import Engine
 from lightning_ood.model.batches import FORWARD_HINT, cloned, has_forward, usual_forward
 from lightning_ood.model.step import Lesson, StepWatch, Way
+from lightning_ood.watching.step_check import close
 
 PREPARES = (
     "The step gives the model other inputs than the batch holds, so a fit would not match it. Does "

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.engine import loaders
-from lightning_ood.engine.data import Source
-from lightning_ood.engine.loaders import Selection
-from lightning_ood.engine.shares import Share, from_selection, in_turn, own_part, selected
+from lightning_ood.data import loaders
+from lightning_ood.data.loaders import Selection
+from lightning_ood.data.shares import Share, from_selection, in_turn, own_part, selected
+from lightning_ood.data.sources import Source
 from lightning_ood.statistics.sampling import scramble
 
 _TOO_MANY, _PLENTY = 2**28, 2**22

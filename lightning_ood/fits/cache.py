@@ -10,16 +10,16 @@ from torch import nn
 
 from lightning_ood import distributed
 from lightning_ood.checks import NotFittedError
+from lightning_ood.data.sources import Datasets
 from lightning_ood.detectors.component import Component
-from lightning_ood.engine import files
 from lightning_ood.engine.calibration import calibrate
-from lightning_ood.engine.data import Datasets
-from lightning_ood.engine.fitting import fit, make_profile, provenance
+from lightning_ood.engine.core import Engine, Lessons
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.origin import data_digests, leaves_out_the_same
-from lightning_ood.engine.passes import Engine, Lessons
+from lightning_ood.engine.reference import fit_on, make_profile, provenance
 from lightning_ood.engine.rehearsal import reader_by_hand
 from lightning_ood.engine.scoring import Fitted
+from lightning_ood.fits import files
+from lightning_ood.fits.origin import data_digests, leaves_out_the_same
 from lightning_ood.model.binding import require_same_weights, saved_layout
 from lightning_ood.model.layout import Layout
 from lightning_ood.model.weights import Fingerprint, differences
@@ -104,7 +104,7 @@ class FitCache:
                 "`ckpt_path=` beside which training saved a fit with the same options; or "
                 "`suite=`, the path of such a fit."
             )
-        fitted = fit(engine, reference, engine.probe_source(reference, self.task))
+        fitted = fit_on(engine, reference, engine.probe_source(reference, self.task))
         digests = [] if trained else data_digests(engine, data, self._token)
         fitted.suite.provenance = provenance(engine, fitted.reader, self._token, trained, digests)
         fitted = calibrate(engine, fitted, held_out, reference, outliers)

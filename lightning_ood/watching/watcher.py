@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_ood.engine.passes import Engine
-from lightning_ood.engine.step_check import StepCheck
+from lightning_ood.engine.core import Engine
 from lightning_ood.model.batches import cloned, require_row_each
 from lightning_ood.model.reader import Reader
 from lightning_ood.model.step import StepWatch
 from lightning_ood.model.taps import Taps
 from lightning_ood.rows import Rows
+from lightning_ood.watching.step_check import StepCheck
 
 
 class Watcher:

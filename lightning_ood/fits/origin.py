@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning_ood import distributed
 from lightning_ood.checks import NotFittedError
-from lightning_ood.engine.data import Datasets, Source
+from lightning_ood.data.shares import digest, spread_rows
+from lightning_ood.data.sources import Datasets, Source
+from lightning_ood.engine.core import Engine, naming
 from lightning_ood.engine.options import Options
-from lightning_ood.engine.passes import Engine, naming
-from lightning_ood.engine.shares import digest, spread_rows
 from lightning_ood.model.batches import cloned
 from lightning_ood.suite.schema import Provenance
 
