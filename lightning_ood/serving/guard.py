@@ -260,8 +260,9 @@ class GuardedModel(nn.Module):
                 self.alpha = self._alpha
 
     def _as_tensor(self, args: tuple) -> tuple:
-        """Convert a lone array or DataFrame, as `fit` does."""
-        if len(args) != 1 or not is_array(args[0]):
+        """Convert a lone array or DataFrame as `fit` does, unless the model takes no tensor."""
+        takes_tensor = self._reader.layout.entries or not self.suite.provenance
+        if len(args) != 1 or not is_array(args[0]) or not takes_tensor:
             return args
         return (
             self._runtime.transfer(as_inputs("x", args[0], self.model, input_columns(self.suite))),

@@ -218,8 +218,8 @@ class Fit(NamedTuple):
         """With temperatures fitted on the rows at `spent`. It updates `scores` to match."""
         if "labels" not in rows or not rows.task.softmax or len(rows) < 8:
             raise ValueError(
-                f"{self.tempered[0].name!r} has `fit_temperature=True`, which needs a classifier and "
-                "8 or more calibration rows with `labels`."
+                f"{self.tempered[0].name!r} has `fit_temperature=True`, which needs a classifier "
+                "and 8 or more calibration rows with `labels`."
             )
         fit = self.to(self.device)
         for detector in fit.tempered:

@@ -2,10 +2,13 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from lightning_ood import DetectorSuite, GuardedModel, NotFittedError, OODCallback
+from lightning_ood import DetectorSuite, GuardedModel, NotFittedError, NotHeldOutError, OODCallback
 from tests.support import (
     FAR,
     TEST,
@@ -116,3 +119,27 @@ DetectorSuite.load("checkpoints/ood.safetensors")
 print(*sorted({"lightning", "torchmetrics", "matplotlib"} & set(sys.modules)), "and no more")
 """
     assert finished(python("-c", code)).strip() == "and no more"
+
+
+def test_a_guard_takes_the_arrays_and_frames_that_it_was_fitted_on():
+    train, val, test = (
+        pd.DataFrame(x.numpy(), columns=[*"abcdefgh"]) for x, _ in (TRAIN, VAL, TEST)
+    )
+    guard = GuardedModel.fit(Model(), train, val, task="multiclass")
+    expected = guard(TEST[0]).p_value
+    assert guard(test[[*"hgfedcba"]]).p_value.equal(expected)
+    assert guard(test.to_numpy().astype(float)).p_value.equal(expected)
+    with pytest.raises(ValueError, match=r"lacks \['h'\]"):
+        guard(test.drop(columns="h"))
+    with pytest.warns(UserWarning, match="not held out"), pytest.raises(NotHeldOutError):
+        GuardedModel.fit(Model(), train, train, task="multiclass")
+
+
+def test_a_model_that_takes_arrays_itself_still_gets_them():
+    class FromNumPy(Model):
+        def forward(self, x):
+            return self.net(torch.from_numpy(x))
+
+    train, val = (DataLoader(x.numpy(), 32, collate_fn=np.stack) for x, _ in (TRAIN, VAL))
+    guard = GuardedModel.fit(FromNumPy(), train, val, task="multiclass", forward=lambda m, x: m(x))
+    assert guard(100 * TEST[0].numpy()).is_ood.all()

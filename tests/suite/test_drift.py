@@ -5,6 +5,7 @@ import pytest
 from scipy.signal import lfilter
 
 from lightning_ood import DetectorSuite
+from lightning_ood.functional import drift_p_value
 
 
 def windows(rng, rows):
@@ -46,3 +47,7 @@ def test_the_calibrations_dependence_is_saved():
     suite.save("suite")
     test = independent_windows(rng, 500)
     assert DetectorSuite.load("suite").drift_p_value(test) == suite.drift_p_value(test)
+
+
+def test_a_set_that_could_not_be_scored_has_surely_drifted():
+    assert drift_p_value(np.full(100, np.inf), np.random.default_rng(0).normal(size=100)) < 1e-20
