@@ -14,16 +14,16 @@ BINS = 2**20
 class ScoreHistogram(NamedTuple):
     """Counts of ID and OOD scores in bins that need no range in advance.
 
-    A float32's bits, read as an integer, keep the floats' order. A bin is that integer without as
-    few of its last bits as lets the scores so far fit. The bins thus depend only on the least and
-    greatest score, so histograms merge exactly. They are stored round a ring, and move only when
-    they widen.
+    A float32's bits map to an integer that keeps the floats' order. A score's bin is that integer,
+    shifted right just enough for all scores so far to fit in `BINS` bins. The bins thus depend
+    only on the least and greatest score, so histograms merge exactly. They are stored modulo
+    `BINS`, so counts move only when the bins widen.
     """
 
     counts: Tensor
-    """`[2, BINS]`, for ID and OOD."""
+    """`[2, BINS]`, the counts of ID and of OOD scores."""
     span: Tensor
-    """The least and the greatest of the integers."""
+    """The least and the greatest score so far, as integers."""
 
     @classmethod
     def empty(cls, device: torch.device) -> "ScoreHistogram":
@@ -33,7 +33,7 @@ class ScoreHistogram(NamedTuple):
     def added(
         self, scores: Tensor, is_ood: Tensor, counted: Tensor | None = None
     ) -> "ScoreHistogram":
-        """With these flat scores too, or with those that are `counted`."""
+        """A new histogram with these flat scores added, or only those where `counted` is true."""
         if not len(scores):
             return self
         span = _integers(torch.stack(scores.aminmax())).long()
@@ -53,7 +53,7 @@ class ScoreHistogram(NamedTuple):
         return ScoreHistogram(ours.counts + other._covering(self.span).counts, ours.span)
 
     def ranking(self, positive: Positive = "ood") -> Ranking:
-        """With the scores in one bin as ties."""
+        """The ranking of the scores, where all scores in one bin count as ties."""
         counts = self.counts.roll(-int(self.span[0] >> self._shift()), 1)
         negatives, positives = counts if positive == "ood" else counts.flip(0, 1)
         held = positives.nonzero()[:, 0]
@@ -61,14 +61,16 @@ class ScoreHistogram(NamedTuple):
         return Ranking(positives[held], below[held], negatives[held], int(negatives.sum()))
 
     def _shift(self) -> Tensor:
+        """How many low bits to drop from each integer for the span to fit in `BINS` bins."""
         low, high = self.span[:, None] >> torch.arange(13, device=self.span.device)
         return (high - low >= BINS).sum()
 
     def _covering(self, span: Tensor) -> "ScoreHistogram":
+        """This histogram with its span extended over `span`, and its bins widened if need be."""
         ends = torch.stack([self.span[0].minimum(span[0]), self.span[1].maximum(span[1])])
         wider = ScoreHistogram(self.counts, ends)
         old, new = self._shift(), wider._shift()
-        if old.is_cpu and old == new:  # On a GPU, asking would cost more than moving the bins.
+        if old.is_cpu and old == new:  # On a GPU, the sync would cost more than rebinning.
             return wider
         first = self.span[0] >> old
         bins = first + ((torch.arange(BINS, device=first.device) - first) & (BINS - 1))
@@ -79,5 +81,6 @@ class ScoreHistogram(NamedTuple):
 
 
 def _integers(scores: Tensor) -> Tensor:
+    """Map scores to int32 values in the same order."""
     bits = (scores.float() + 0.0).view(torch.int32)  # Adding zero turns -0.0 into 0.0.
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)

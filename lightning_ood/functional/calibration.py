@@ -1,4 +1,4 @@
-"""What held-out ID data tells: p-values, drift and the softmax temperature."""
+"""P-values, the drift test and the softmax temperature, from held-out ID data."""
 
 import math
 
@@ -53,14 +53,14 @@ def drift_p_value(scores: Array, calibration_scores: Array) -> Tensor:
 
 
 def drift_among(scores: Tensor, calibration: Tensor, dependence: float, ties: Tensor) -> Tensor:
-    """Given the calibration's `serial_dependence`, which sorting would hide, and its ties."""
+    """`drift_p_value`, given the calibration's ties and its `serial_dependence` before sorting."""
     raw, new, old = (
         each.reshape(-1).double().cpu().numpy()
         for each in (scores, snapped(scores, ties), calibration)
     )
-    # Some continuous scores land on a tie by chance, which must not pass for discrete data.
+    # Look for copies in the snapped scores only if most match: a few can land on a tie by chance.
     raw = new if np.isin(new, old).mean() > 0.75 else raw
-    copies = repetition(raw[np.isfinite(raw)], old)  # Infinite scores are equal, but no copies.
+    copies = repetition(raw[np.isfinite(raw)], old)  # Infinite scores are equal, but not copies.
     n = round(len(new) / max(serial_dependence(new, dependence), copies))
     m = round(len(old) / max(dependence, repetition(old, raw)))
     independent = (n, m) == (len(new), len(old))
@@ -68,7 +68,7 @@ def drift_among(scores: Tensor, calibration: Tensor, dependence: float, ties: Te
         new, old, method="exact" if independent and n * m <= 4e6 else "asymp"
     )
     p_value = test.pvalue
-    if not independent:  # No result is rarer than two sets that lie wholly apart.
+    if not independent:  # Use the effective sizes, and floor p at that of fully separated sets.
         p_value = scipy.stats.kstwo.sf(test.statistic, max(round(n * m / (n + m)), 1))
         p_value = max(p_value, 2 / scipy.special.comb(n + m, n))
     return torch.tensor(p_value, dtype=torch.float64, device=scores.device)

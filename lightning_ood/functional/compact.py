@@ -9,30 +9,30 @@ _PANEL = 256  # Files hold what `packed` returns, so this is part of their forma
 
 
 class InSpan:
-    """For a detector that works along `axes` where its reference rows are few."""
+    """Mixin for a detector that, given few reference rows, works in their span along `axes`."""
 
     axes: Tensor | None = None
     outside = 1.0
-    """The weight of a squared length outside the axes."""
+    """The weight, in a squared distance, of the part of a row that lies outside the span."""
 
 
 def are_few(rows: int, width: int) -> bool:
-    """Whether work in the span of so many rows costs less than work in all columns."""
+    """Whether it is cheaper to work in the span of this many rows than in all `width` columns."""
     return 2 * rows <= width
 
 
 def span(rows: Tensor) -> Tensor | None:
-    """`[N, D]` orthonormal axes that span the rows, if those are few."""
+    """`[N, D]` orthonormal axes that span the rows, or None unless the rows are few."""
     return torch.linalg.qr(rows.T).Q.T.contiguous() if are_few(*rows.shape) else None
 
 
 def along(rows: Tensor, axes: Tensor | None) -> Tensor:
-    """The rows' coordinates. Without axes those are the columns."""
+    """The rows' coordinates along `axes`, or the rows themselves if `axes` is None."""
     return rows if axes is None else rows @ axes.transpose(-1, -2)
 
 
 def split(rows: Tensor, axes: Tensor | None) -> tuple[Tensor, Tensor | float]:
-    """The coordinates, and the squared length of what they miss. Axes may be stacked."""
+    """Coordinates along `axes`, which may be batched, and the squared length outside their span."""
     if axes is None:
         return rows, 0.0
     coordinates = along(rows, axes)
@@ -41,7 +41,7 @@ def split(rows: Tensor, axes: Tensor | None) -> tuple[Tensor, Tensor | float]:
 
 
 def packed(matrix: Tensor) -> Tensor:
-    """A large lower triangle as one vector of panels that end at the diagonal. Others stay."""
+    """Flatten a large lower triangle into panels cut at the diagonal. Other matrices are kept."""
     size = matrix.shape[1]
     if size <= _PANEL or len(matrix) != size or matrix.triu(1).any():
         return matrix
@@ -50,7 +50,7 @@ def packed(matrix: Tensor) -> Tensor:
 
 
 def inner_packed(rows: Tensor, matrix: Tensor) -> Tensor:
-    """`rows @ matrix.T`, contiguous, given the result of `packed`."""
+    """The contiguous product `rows @ matrix.T`, where `matrix` is a result of `packed`."""
     if matrix.ndim == 2:
         return inner(rows, matrix).contiguous()
     products, used = [], 0

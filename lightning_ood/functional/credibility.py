@@ -40,28 +40,28 @@ def _mass_within(bound: float, mean: Tensor, std: Tensor) -> Tensor:
 
 
 class Direction(ABC):
-    """One direction of the KL."""
+    """One direction of the KL divergence, with the credibility formulas that depend on it."""
 
     @abstractmethod
     def order(self, train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
-        """The two sets' values as the first and second argument of the KL."""
+        """Order a training value and a test value as the first and second argument of the KL."""
 
     def credibility(self, train: Gaussians, mean: Tensor, std: Tensor) -> Tensor:
         return _exp_minus_kl(mean - train.mean, *self.order(train.std, std))
 
     def area_over_mean(self, train: Gaussians, std: Tensor, bound: float) -> Tensor:
-        """Equation 5: over test means from `-bound` to `bound`."""
+        """Equation 5: the integral of the credibility over test means from `-bound` to `bound`."""
         first, second = self.order(train.std, std)
         mass = _mass_within(bound, train.mean, second)
         return _ROOT_E_TAU * first * (-((first / second) ** 2) / 2).exp() * mass
 
     @abstractmethod
     def area_over_std(self, train: Gaussians, mean: Tensor, bound: float) -> Tensor:
-        """Equation 7: over test deviations from 0 to `bound`."""
+        """Equation 7: the integral of the credibility over test deviations from 0 to `bound`."""
 
     @abstractmethod
     def volume(self, train: Gaussians, mean_max: float, std_max: float) -> Tensor:
-        """Equation 11: over both."""
+        """Equation 11: the integral of the credibility over both test means and deviations."""
 
     @abstractmethod
     def best_std(self, train: Gaussians, mean: Tensor) -> Tensor:
@@ -155,8 +155,8 @@ def highest_peaks(
 
     Args:
         terms: `(curve indices [n], points [n, 1 or terms]) -> [n, terms]` non-negative values.
-        peaks: `[curves, terms]`, where each term is highest.
-        bend: Likewise, such that no term's second derivative is below `-bend` times its value.
+        peaks: `[curves, terms]`, the point at which each term is highest.
+        bend: `[curves, terms]`. No term's second derivative is below `-bend` times its value.
     """
     curves = torch.arange(len(peaks), device=peaks.device)
     left, width = peaks.new_full((len(peaks),), low), high - low

@@ -17,7 +17,7 @@ _LOG_TINY = math.log(torch.finfo(torch.float64).tiny)
 
 
 class Kernels(NamedTuple):
-    """Reference rows, centred and in units of the bandwidth."""
+    """A fitted Gaussian kernel density. `points` are the rows, centred and in bandwidth units."""
 
     centre: Tensor
     bandwidth: Tensor
@@ -48,7 +48,7 @@ class Kernels(NamedTuple):
 
 
 def _logsumexp_(values: Tensor) -> Tensor:
-    """Over each row, in place. Base 2 is the faster, and the clamp avoids slow denormal numbers."""
+    """Row-wise logsumexp, overwriting `values`. Base 2 is faster; the clamp avoids denormals."""
     peak = values.amax(1, keepdim=True) * _LOG2_E
     torch.add(-peak, values, alpha=_LOG2_E, out=values)
     return (values.clamp_(-90, 90).exp2_().sum(1).log2() + peak[:, 0]) / _LOG2_E
@@ -98,7 +98,7 @@ def _held_out_distances(centred: Tensor) -> Tensor:
 
 
 def as_points(value: Array, name: str, width: int | None = None) -> Tensor:
-    """`[rows, width]`, where a vector is rows of one feature."""
+    """A finite `[rows, width]` tensor. A vector is read as rows with one feature each."""
     points = as_finite(value, name)
     return as_matrix(points[:, None] if points.ndim == 1 else points, name, width)
 
@@ -136,7 +136,7 @@ def kernel_density_score(
 
 
 def _ordinarily_zero(kernels: Kernels) -> bool:
-    """Whether a fresh row like the reference's would underflow, as far outliers may."""
+    """Whether the density of a typical fresh row underflows, and not only that of far outliers."""
     nearest = _held_out_distances(kernels.points).amin(1).median().nan_to_num(posinf=0)
     at_a_point = kernels.log_density(kernels.points[:1] * kernels.bandwidth + kernels.centre)
     return bool(at_a_point - nearest / 2 < _LOG_TINY)

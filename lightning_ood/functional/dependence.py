@@ -1,4 +1,4 @@
-"""How many of a set's scores are worth one independent score.
+"""The dependence of a set of scores: how many of them are worth one independent score.
 
 Each estimate is exactly 1 unless the scores show dependence at a significance of about 0.1%.
 """
@@ -10,9 +10,9 @@ _NEIGHBOURS = 32
 
 
 def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
-    """From the likeness of neighbours, as overlapping windows and video frames have it.
+    """The dependence from similar neighbouring rows, as in overlapping windows or video frames.
 
-    A short set hides its dependence, so a hint of any is enough to take the `expected` one.
+    A short set hides its dependence, so even a weak sign of any gives at least `expected`.
     """
     count = len(scores)
     if count < 8 or (scores[1:] >= scores[:-1]).all() or (scores[1:] <= scores[:-1]).all():
@@ -26,7 +26,7 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
     near, far = (np.abs(ranks[step:] - ranks[:-step]).mean() for step in (1, lag))
     if significance < 3.1 or far < near * (1 + 2 / count**0.5):
         return least
-    # A few lasting changes are the drift to be found, though they would pass for a long memory.
+    # A few lasting level changes are drift, but would pass for a long memory. So remove them.
     time = whole = _correlation_time(ranks)
     level, changes = ranks, set()
     for least_gain in (4, 8, 12):
@@ -35,13 +35,13 @@ def serial_dependence(scores: np.ndarray, expected: float = 1.0) -> float:
         if least_gain * (remaining := _correlation_time(level)) < whole:
             time = remaining
             break
-    # The test counts rows on each side of a threshold, which are less alike than ranks. Against
-    # that, taking out the mean shortens the memory of a short set.
+    # The KS test counts rows on each side of a threshold, which correlate less than ranks (0.7).
+    # The second factor makes up for centring, which shortens the apparent memory of a short set.
     return min(max((1 + 0.7 * (time - 1)) * (1 + 6 * time / count), least), count)
 
 
 def likeliest_change(values: np.ndarray) -> int:
-    """The first place after the step in the mean that would explain the most variance."""
+    """The index of the first value after the step in the mean that explains the most variance."""
     before = np.arange(1, len(values))
     gains = (values - values.mean()).cumsum()[:-1] ** 2 / (before * before[::-1])
     return int(gains.argmax()) + 1
@@ -65,7 +65,10 @@ def _correlation_time(centred: np.ndarray) -> float:
 
 
 def repetition(scores: np.ndarray, others: np.ndarray) -> float:
-    """From copies and near copies in any order. Discrete data shares its ties with `others`."""
+    """The dependence from copies and near copies, in any order.
+
+    Ties that `others` also has are the repeats of discrete data, and do not count as copies.
+    """
     ordered = np.sort(np.nan_to_num(scores, posinf=1e300, neginf=-1e300))
     gaps = np.diff(ordered)
     if not len(gaps):
@@ -79,6 +82,6 @@ def repetition(scores: np.ndarray, others: np.ndarray) -> float:
     if max(np.isin(scores, others).mean(), np.isin(others, scores).mean()) > linked.mean() / 4:
         return 1.0
     sizes = np.diff(np.flatnonzero(np.r_[True, ~linked, True]))
-    # One frame that comes far more often than the others is drift.
+    # A value that repeats far more often than the others, such as a frozen frame, is drift.
     sizes = sizes[sizes <= 20 * np.quantile(sizes, 0.5, method="lower")]
     return float(sizes @ sizes / sizes.sum())

@@ -18,9 +18,9 @@ class Uncertainty(NamedTuple):
 
 
 def two_sided(logits: Tensor, dim: int = -1) -> Tensor:
-    """One logit `z` as the two classes `[-z/2, z/2]`; several logits as they are.
+    """Expand a single logit `z` to the two classes `[-z/2, z/2]`. Several logits are unchanged.
 
-    The softmax is the sigmoid's, and a confident negative is as far from zero as a positive.
+    The softmax then equals the sigmoid, and confidence in either class gives equally large logits.
     """
     return torch.cat([-logits, logits], dim) / 2 if logits.shape[dim] == 1 else logits
 
@@ -30,7 +30,7 @@ def categorical_entropy(log_probabilities: Tensor) -> Tensor:
 
 
 def gaussian_entropy(variances: Tensor) -> Tensor:
-    """Of each variance on its own."""
+    """The entropy of a Gaussian with each of these variances, elementwise."""
     return (variances.log() + math.log(math.tau * math.e)) / 2
 
 
@@ -41,7 +41,7 @@ def mean_prediction(member_logits: Tensor) -> Tensor:
 
 def split_entropy(member_logits: Tensor) -> Uncertainty:
     members, mean = member_logits.log_softmax(-1), mean_prediction(member_logits)
-    # As a mean KL, a small epistemic part keeps the digits that total - aleatoric would cancel.
+    # A mean KL keeps the digits of a small epistemic part, which total - aleatoric would cancel.
     epistemic = (members.exp() * (members - mean)).sum(-1).mean(0).clamp_min(0)
     aleatoric = categorical_entropy(members).mean(0)
     return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
@@ -115,7 +115,7 @@ def entropy_score(samples: Array, bins: int = 10, differential: bool = True) -> 
 
     Args:
         samples: `[samples, rows, ...]`. The entropies of further dimensions are summed.
-        bins: How many equal bins.
+        bins: The number of bins, of equal width.
         differential: Add the log of the bin width, so that a wider distribution scores higher.
             Constant samples get the smallest float32 as their width.
 

@@ -14,13 +14,13 @@ JITTER = 1e-6
 
 
 class Whitening(NamedTuple):
-    """`inner(x - mean, matrix)` has unit covariance."""
+    """A factorised covariance, such that `inner(x - mean, matrix)` has unit covariance."""
 
     matrix: Tensor
     log_det: Tensor
-    """Of the regularised covariance."""
+    """The log-determinant of the regularised covariance."""
     ridge: float
-    """Its variance in any direction in which the rows do not vary."""
+    """What was added to the diagonal, and so the variance in directions where no row varies."""
 
 
 def _ridge(cov: Tensor, share: float, width: int) -> float:
@@ -33,7 +33,7 @@ def whiten(
     """Factorise `(1 - shrinkage) * cov + (shrinkage + jitter) * mean variance * I`, in float64.
 
     Args:
-        width: Of the whole space, if `cov` is along fewer axes and nothing varies outside them.
+        width: The full feature width, if `cov` covers only a subspace outside which nothing varies.
     """
     cov, width = cov.double(), width or len(cov)
     ridge = _ridge(cov, shrinkage + jitter, width)
@@ -74,7 +74,7 @@ class Ratio(NamedTuple):
 def gaussian_ratio(
     cov: Tensor, means: Tensor, shares: Tensor, jitter: float, shrinkage: float, width: int
 ) -> Ratio:
-    """Of classes with the pooled `cov`, whose `means` are measured from the mean of all rows.
+    """The `Ratio` for classes with the pooled `cov`, and `means` relative to the mean of all rows.
 
     Both covariances are shrunk as in `whiten`. They get the same jitter, so that without shrinkage
     a direction in which no row varies cancels.
@@ -89,7 +89,7 @@ def gaussian_ratio(
         pooled.diagonal().add_(ridge)
         total = pooled.addmm(between.T, between)
         total.diagonal().add_(extra_ridge)
-        with suppress(torch.linalg.LinAlgError):  # The two are too alike to subtract.
+        with suppress(torch.linalg.LinAlgError):  # If too alike to subtract, use the SVD below.
             return Ratio(*_square_by_subtracting(pooled, total, means), outside)
         between = torch.cat([between, math.sqrt(extra_ridge) * torch.eye(len(cov)).to(cov)])
     whitening = whiten(cov, jitter, shrinkage, width).matrix
@@ -100,7 +100,7 @@ def gaussian_ratio(
 def _square_by_subtracting(
     pooled: Tensor, total: Tensor, means: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With a lower triangle for its matrix."""
+    """Complete the square from the difference of the precisions. The matrix is lower triangular."""
     precision, overall = (torch.linalg.cholesky(c).cholesky_inverse() for c in (pooled, total))
     matrix = torch.linalg.cholesky((precision - overall).flip(0, 1), upper=True).flip(0, 1)
     slopes = means @ precision
@@ -109,7 +109,10 @@ def _square_by_subtracting(
 
 
 def _square_by_svd(between: Tensor, means: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For the covariances `I` and `I + between.T @ between`. The matrix has no more rows."""
+    """Complete the square for the covariances `I` and `I + between.T @ between`.
+
+    The resulting matrix has no more rows than `between`.
+    """
     _, spreads, axes = torch.linalg.svd(between, full_matrices=False)
     spreads = spreads.clamp_min(1e-12 * (1 + spreads[0]))
     totals, standardised = (1 + spreads.square()).sqrt(), means @ axes.T / spreads

@@ -22,7 +22,7 @@ def rows_needed(alpha: float, confidence: float | None = None) -> int:
 
 
 def clean_trials_needed(rate: float, error_rate: float) -> int:
-    """How many trials without a failure show that failures are rarer than `rate`."""
+    """How many failure-free trials show a failure rate below `rate`, at this `error_rate`."""
     return math.ceil(math.log(error_rate) / math.log1p(-rate))
 
 
@@ -39,21 +39,21 @@ def greatest_flagged(rows: np.ndarray, alpha: float, confidence: float | None) -
 
 
 def class_keys(scores: Tensor, ordered: Tensor, classes: Tensor) -> Tensor:
-    """Integers that sort by class, then as the scores do among the calibration's `ordered` ones."""
+    """Integer keys that sort by class, then by rank among the `ordered` calibration scores."""
     return classes * (ordered.shape[0] + 1) + count_below(ordered, scores)
 
 
 def class_span(keys: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     """Where each class starts and stops among the calibration's sorted keys.
 
-    A class with no calibration rows starts where it stops.
+    For a class with no calibration rows, the start equals the stop.
     """
     first = classes * (keys.shape[0] + 1)
     return count_below(keys, first), count_below(keys, first + keys.shape[0] + 1)
 
 
 def p_value_in_class(scores: Tensor, ordered: Tensor, keys: Tensor, classes: Tensor) -> Tensor:
-    """Among the calibration rows of each row's class or, if it has none, among all of them."""
+    """P-values among the calibration rows of the same class, or among all if the class has none."""
     start, stop = class_span(keys, classes)
     as_high = stop - count_below(keys, class_keys(scores, ordered, classes))
     in_class = (1 + as_high).double() / (1 + stop - start)
@@ -61,7 +61,7 @@ def p_value_in_class(scores: Tensor, ordered: Tensor, keys: Tensor, classes: Ten
 
 
 def discoveries(p_values: Tensor, fdr: float, calibration_rows: int) -> Tensor:
-    """Which rows Benjamini-Hochberg flags. It holds on conformal p-values (arXiv:2104.08279)."""
+    """The Benjamini-Hochberg flags, which are valid on conformal p-values (arXiv:2104.08279)."""
     require_fraction(fdr, "fdr", closed=False)
     if calibration_rows < rows_needed(fdr):
         raise ValueError(

@@ -1,7 +1,7 @@
-"""How far an AUROC, or the gap between two, may lie from its value on endless data.
+"""Confidence intervals for an AUROC, and for the difference between two.
 
 DeLong's variance sees only the rows at hand, and is zero when they all rank alike. So each
-interval here also reaches as far as rows of a kind that the sample missed could move the result.
+interval is widened to allow for a kind of row that the sample may have missed.
 """
 
 import math
@@ -25,15 +25,15 @@ class Comparison(NamedTuple):
     difference: Tensor
     """The first AUROC minus the second."""
     interval: Interval
-    """Of the difference. It leaves out zero exactly when `p_value < 1 - confidence`."""
+    """The difference's interval. It excludes zero exactly when `p_value < 1 - confidence`."""
     p_value: Tensor
-    """Two-sided, for the hypothesis that the AUROCs are equal."""
+    """The two-sided p-value for the hypothesis that the AUROCs are equal."""
 
 
 def auroc_interval(scores: Array, is_ood: Array, confidence: float = 0.95) -> Interval:
     """A confidence interval for `auroc`, given independent rows.
 
-    It is DeLong's on large samples, and errs on the wide side near 0 or 1 and with few rows.
+    On large samples it is DeLong's interval. It errs on the wide side near 0 or 1, and on few rows.
 
     Examples:
         >>> low, high = auroc_interval(range(200), [0] * 100 + [1] * 100)
@@ -65,7 +65,7 @@ def compare_auroc(
 ) -> Comparison:
     """DeLong's paired test of two detectors that scored the same rows, in the same order.
 
-    A difference that could be the work of fewer than about four rows of the rarer class is never
+    A difference that fewer than about four rows of the rarer class could explain is never
     significant at 5%.
 
     Examples:
@@ -87,7 +87,7 @@ def compare_auroc(
     ]
     rows = min(map(len, sides))
     low, high = _unseen_reach(gap, (-1, 1), rows, tail)
-    p_value = 2 * (1 + abs(gap)) ** -rows  # Where that reach ends at zero.
+    p_value = 2 * (1 + abs(gap)) ** -rows  # The level at which `_unseen_reach` just touches zero.
     parts = [(_variance_of_mean(side, torch.ones_like(side)), len(side)) for side in sides]
     if variance := sum(part for part, _ in parts):
         # Welch's degrees of freedom, since few rows give a noisy variance.
@@ -113,7 +113,7 @@ def _placements(scores: Tensor, side: Tensor) -> Tensor:
 
 
 def _variance_of_mean(values: Tensor, counts: Tensor) -> float:
-    """Of a sample that holds each value `counts` times."""
+    """The variance of the mean of a sample that holds each value `counts` times."""
     counts, rows = counts.double(), int(counts.sum())
     deviations = values - values.dot(counts) / rows
     return deviations.square().dot(counts).item() / rows / max(rows - 1, 1)
@@ -122,7 +122,10 @@ def _variance_of_mean(values: Tensor, counts: Tensor) -> float:
 def _unseen_reach(
     estimate: float, limits: tuple[float, float], rows: int, tail: float
 ) -> tuple[float, float]:
-    """The estimate with a share moved to each limit: one that `rows` miss with chance `tail`."""
+    """How far the estimate could move towards each limit, through rows that the sample missed.
+
+    The missed share is the one that a sample of `rows` rows misses with probability `tail`.
+    """
     unseen = -math.expm1(math.log(tail) / rows)
     low, high = (estimate + unseen * (limit - estimate) for limit in limits)
     return low, high

@@ -13,37 +13,37 @@ from lightning_ood.functional.numerics import inner, squared_length, tiles
 # Just under the size at which glibc maps fresh pages for each tile, which would double the time.
 _TILE = 8_000_000
 _GROUP = 32
-# The product of one chosen pair takes as long as this many within a matrix product.
+# Computing one chosen pair's product costs as much as this many pairs within a matrix product.
 _PAIR_COST = 128
-# A smaller product ends before the many steps of pruning would.
+# Below this many multiplications, the plain product is faster than the many steps of pruning.
 _LEAST_PRUNED = 2**24
 
 
 class Index(NamedTuple):
     """Finds the largest of `query @ point + offset` over the points.
 
-    Real features vary along few axes. A row's sketch is its coordinates on those axes and the
-    length of what they miss. By Cauchy-Schwarz the product of two sketches is at least that of
-    their rows, so a narrow product rules out nearly every point, and never a right one.
+    Real features vary along few axes. A row's sketch is its coordinates on those axes, and the
+    length of the remainder. By Cauchy-Schwarz the product of two sketches is an upper bound on that
+    of their rows, so this cheap product rules out nearly every point, and never a true result.
     """
 
     points: Tensor
     offsets: Tensor
     sketch: Sequence[Tensor] = ()
-    """The orthonormal axes and the points' sketches, where those save time."""
+    """The orthonormal axes and the points' sketches, or empty where pruning would save no time."""
 
     def best_sketch(self, k: int) -> Sequence[Tensor]:
-        """The one that finds the top `k` soonest, if any. The points must be in random order."""
+        """The fastest sketch for a top-`k` search, if any helps. Points must be in random order."""
         (count, width), points = self.points.shape, self.points
         if count * width < 2**22 or width < 64 or count < 8 * _PAIR_COST * (k + 1):
             return ()
         trial, sample = points[-32:], slice(-4128, -32)
-        floors = self._plain(trial, k + 1)[0][:, -1:]  # Each finds itself too.
+        floors = self._plain(trial, k + 1)[0][:, -1:]  # Each trial point also finds itself.
         widest = min(width // 4, 512)
         axes = _main_axes(points[:4096], widest - 2)
 
         def cost(axes: Tensor) -> float:
-            """As a share of the plain search's. About twice as many points survive an OOD row."""
+            """The cost relative to a plain search. OOD rows leave about twice as many survivors."""
             bounds = _bounds(trial, axes, _sketches(points[sample], axes, self.offsets[sample]))
             survivors = 2 * float((bounds >= floors).float().mean())
             return (len(axes) + 32) / width + _PAIR_COST * survivors
@@ -55,9 +55,9 @@ class Index(NamedTuple):
         return [axes[:size], _sketches(points, axes[:size], self.offsets, -count % _GROUP)]
 
     def search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Each query's `k` largest values, falling, and their points' positions."""
+        """Each query's `k` largest values in falling order, and the positions of their points."""
         k = min(k, len(self.points))
-        # How many points survive depends on the data, which would stall a GPU and break a graph.
+        # The number of survivors depends on the data, which would force a GPU sync or break export.
         prunes = bool(self.sketch) and queries.is_cpu and not torch.compiler.is_exporting()
         prunes = prunes and queries.shape[0] * self.points.numel() > _LEAST_PRUNED
         found = []
@@ -73,13 +73,13 @@ class Index(NamedTuple):
         return _top(inner(queries, self.points, self.offsets), k)
 
     def _pruned(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
-        """None if the bounds rule out too little. Groups of points are ruled out first."""
+        """Search by pruning groups, then single points. None if the bounds rule out too few."""
         groups = _bounds(queries, *self.sketch).T.unflatten(0, (-1, _GROUP))
         maxima, groups = groups.amax(1).T.contiguous(), groups.permute(2, 0, 1)
         bounds, likely = _top(maxima, 2 * k + 1)
         if not bounds.isfinite().all():
             return None
-        # The k-th best value among any points is a floor under the k-th best of all.
+        # The k-th best value among any subset of points is a lower bound on the k-th best of all.
         each = torch.arange(len(queries))[:, None]
         points = likely * _GROUP + groups[each, likely].argmax(2)
         values = self._values(queries, each.expand_as(points), points)
@@ -103,7 +103,7 @@ class Index(NamedTuple):
         return top.values, points[starts + top.indices]
 
     def _values(self, queries: Tensor, asked: Tensor, points: Tensor) -> Tensor:
-        """Of chosen pairs, given the positions of their queries and points."""
+        """The exact values of chosen pairs, given the positions of their queries and points."""
         step = max(1, 2**18 // queries.shape[1])
         pairs = zip(asked.flatten().split(step), points.flatten().split(step), strict=True)
         products = [
@@ -114,7 +114,7 @@ class Index(NamedTuple):
 
 
 def _main_axes(rows: Tensor, count: int) -> Tensor:
-    """Near the principal axes, by subspace iteration. Any orthonormal ones keep a search exact."""
+    """Rough principal axes, by subspace iteration. Any orthonormal axes keep the search exact."""
     axes, columns = rows[:count], rows.T.contiguous()
     for _ in range(2):
         axes = torch.linalg.qr(inner(columns, inner(axes, rows))).Q.T.contiguous()
@@ -122,7 +122,7 @@ def _main_axes(rows: Tensor, count: int) -> Tensor:
 
 
 def _sketches(rows: Tensor, axes: Tensor, last: Tensor, padding: int = 0) -> Tensor:
-    """Rows of padding have a bound of minus infinity."""
+    """Each row's coordinates, remainder's length and `last`. Padding rows get a bound of -inf."""
     coordinates = inner(rows, axes)
     # The margin is far above the rounding of this difference, and of the sketches' product.
     missed = (1 + 1e-4) * squared_length(rows) - squared_length(coordinates)
@@ -133,7 +133,7 @@ def _sketches(rows: Tensor, axes: Tensor, last: Tensor, padding: int = 0) -> Ten
 
 
 def _bounds(queries: Tensor, axes: Tensor, sketches: Tensor) -> Tensor:
-    ones = queries.new_ones(len(queries))  # Each meets its point's offset.
+    ones = queries.new_ones(len(queries))  # In the product, this 1 multiplies a point's offset.
     return inner(_sketches(queries, axes, ones), sketches)
 
 

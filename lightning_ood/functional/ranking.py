@@ -23,17 +23,17 @@ Positive = Literal["ood", "id"]
 
 @dataclass
 class Ranking:
-    """Where the positives stand among the negatives, at each rising score that a positive has.
+    """How the positives rank among the negatives, at each distinct positive score in rising order.
 
     Every ranking metric reads these counts, whether they come from a sort or from bins.
     """
 
     counts: Tensor
-    """Positives with this score."""
+    """The number of positives with this score."""
     below: Tensor
-    """Negatives with a lower score."""
+    """The number of negatives with a lower score."""
     tied: Tensor
-    """Negatives with this score."""
+    """The number of negatives with this score."""
     negatives: int
 
     @cached_property
@@ -42,7 +42,7 @@ class Ranking:
 
     @cached_property
     def caught(self) -> Tensor:
-        """Positives with this score or a higher one."""
+        """The number of positives with this score or a higher one."""
         return (self.positives - self.counts.cumsum(0) + self.counts).double()
 
     def auroc(self) -> Tensor:
@@ -74,9 +74,9 @@ class Ranking:
         return torch.cat([one, fpr, zero]).flip(0), torch.cat([one, tpr, zero]).flip(0)
 
     def placements(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        """For positives, then negatives: the AUROCs of single rows, and how many rows have each."""
+        """DeLong's placements (single rows' AUROCs) and their counts: positives, then negatives."""
         beaten = (self.below + self.tied.double() / 2) / self.negatives
-        # Negatives lie under a positive's score, on it, or above them all.
+        # A negative lies between two positive scores, is tied with one, or is above them all.
         passed = self.below + self.tied
         under = self.below - torch.cat([passed.new_zeros(1), passed[:-1]])
         rows = torch.cat([under, self.tied, self.negatives - passed[-1:]])
@@ -145,7 +145,7 @@ def labelled_scores(scores: Array, is_ood: Array) -> tuple[Tensor, Tensor]:
 
 
 def sorted_scores(scores: Array, is_ood: Array) -> SortedScores:
-    """What a user passed, checked and sorted."""
+    """Check a user's scores and labels, and sort the ID and the OOD scores."""
     scores, is_ood = labelled_scores(scores, is_ood)
     if not len(scores):
         raise ValueError("`scores` is empty. Pass the scores of some ID and some OOD rows.")
@@ -155,7 +155,7 @@ def sorted_scores(scores: Array, is_ood: Array) -> SortedScores:
 def auroc(scores: Array, is_ood: Array) -> Tensor:
     """P(OOD score > ID score) plus half the ties, on raw scores of any range.
 
-    With one class absent it warns and gives NaN, so that a sanity check survives.
+    With one class absent it warns and gives NaN, so that Lightning's sanity check does not fail.
 
     Examples:
         >>> auroc([98, 99, 100, 101], [0, 0, 1, 1]).item()

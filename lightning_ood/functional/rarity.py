@@ -12,17 +12,18 @@ _TAIL = 0.1
 
 
 class Rarity(NamedTuple):
-    """For each of several scores, its quantiles on ID rows and the scale of its top tenth."""
+    """Maps each of several scores to evidence, from its ID quantiles and the scale of its tail."""
 
     knots: Tensor
-    """`[scores, knots]`, rising."""
+    """`[scores, knots]`, each score's quantiles below its top tenth, in rising order."""
     levels: Tensor
-    """The evidence at each knot, likewise."""
+    """`[scores, knots]`, the evidence at each knot."""
     scales: Tensor
+    """`[scores, 1]`, the mean excess of the top tenth over the last knot, with a lower limit."""
 
     @classmethod
     def fit(cls, scores: Tensor, least_scales: Tensor) -> "Rarity":
-        """From `[scores, rows]`."""
+        """Fit to the `[scores, rows]` scores of ID rows. `least_scales` bounds `scales` below."""
         ordered, count = scores.sort(1).values, scores.shape[1]
         below_tail = count - max(round(_TAIL * count), min(5, count // 2))
         ranks = torch.linspace(0, below_tail - 1, _KNOTS, device=scores.device).round().long()
@@ -30,15 +31,15 @@ class Rarity(NamedTuple):
         scales = (ordered[:, below_tail:] - knots[:, -1:]).mean(1, keepdim=True)
         scales = scales.maximum(ordered.std(1, keepdim=True) / 100).clamp_min(1e-30)
         scales = scales.maximum(least_scales)
-        # Tied knots would make a step, which rounding could put a row on either side of. So they
-        # lie a little apart, and all have the level of the first.
+        # Tied knots would make a step, and rounding could put a row on either side of it. So they
+        # are spaced a little apart, and all get the level of the first.
         spacing = 1e-3 * scales * torch.arange(_KNOTS, device=scores.device)
         rises = knots.diff(prepend=knots[:, :1]) > 1e-6 * knots.abs() + 1e-3 * least_scales
         ranks = (ranks * rises).cummax(1).values
         return cls(knots + spacing, -(1 - ranks.to(scores) / count).log(), scales)
 
     def evidence(self, scores: Tensor, heavy_tail: bool) -> Tensor:
-        """Of `[scores, rows]`. It keeps rising past all ID rows, so gross outliers stay ordered.
+        """Evidence for `[scores, rows]`. It keeps rising past all ID rows, to rank outliers too.
 
         Past the last knot the tail is exponential or, if heavy, generalised Pareto with shape 1/4.
         """

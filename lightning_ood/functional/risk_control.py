@@ -11,7 +11,7 @@ from lightning_ood.functional.guarantees import clean_trials_needed
 
 
 class TooFewRowsError(ValueError):
-    """Not even rows without any loss could show what was asked."""
+    """There are too few rows to certify the requested risk, even if none of them had any loss."""
 
 
 def last_certified(
@@ -20,15 +20,15 @@ def last_certified(
     """The index of the last threshold whose risk is shown to be at most `target`, if any is.
 
     The risk need not rise with the threshold, so thresholds are tested in order until one fails.
-    The first tests have few rows and often fail by chance, so the order has several starts, which
-    share the error rate. A run of tests that reaches the next start hands its share on.
+    The first tests have few rows and often fail by chance, so testing starts at several thresholds,
+    which share the error rate. A run of passes that reaches the next start hands its share on.
 
     Args:
         counts: How many rows each threshold keeps.
-        risks: Their mean loss.
-        loss: Of all rows.
+        risks: The mean loss of the rows that each threshold keeps.
+        loss: The loss of every row.
         target: The risk to stay under.
-        confidence: The probability of doing so.
+        confidence: The probability of staying under `target`.
         max_loss: The greatest loss that a row can have.
     """
     if loss.min() < 0 or loss.max() > max_loss:
@@ -59,7 +59,7 @@ def last_certified(
 
 
 def _starts(rows: int, target: float, error_rate: float) -> np.ndarray:
-    """Numbers of rows that about double, from the fewest at which a test can pass to all."""
+    """The row counts at which testing starts: about doubling, from the fewest that can pass."""
     count = 1 + math.ceil(math.log2(rows / clean_trials_needed(target, error_rate)))
     while (fewest := clean_trials_needed(target, error_rate / count)) > rows:
         count -= 1
@@ -67,8 +67,8 @@ def _starts(rows: int, target: float, error_rate: float) -> np.ndarray:
 
 
 def _p_values(counts: np.ndarray, risks: np.ndarray, target: float, binary: bool) -> np.ndarray:
-    """Against a risk above `target`: binomial, or Hoeffding-Bentkus for other losses in [0, 1]."""
-    # The slack keeps a whole number of errors whole, whatever rounding did to their mean.
+    """P-values for a risk above `target`: binomial for 0/1 losses, or else Hoeffding-Bentkus."""
+    # The slack stops `ceil` from adding an error when rounding has pushed the mean up.
     binomial = scipy.special.bdtr(np.ceil(counts * risks - 1e-6), counts.astype(int), target)
     if binary:
         return binomial

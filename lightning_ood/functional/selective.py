@@ -21,7 +21,7 @@ DEFAULT_CONFIDENCE = 0.9
 
 
 class RiskCoverage(NamedTuple):
-    """One point for each distinct score, at which the rows up to that score are kept."""
+    """A risk-coverage curve. Each distinct score is a threshold that keeps the rows up to it."""
 
     coverage: Tensor
     risk: Tensor
@@ -29,7 +29,7 @@ class RiskCoverage(NamedTuple):
 
 
 class Rejection(NamedTuple):
-    """What rejecting the scores above `threshold` does. `rejected` is the number of rows."""
+    """The result of rejecting the scores above `threshold`. `rejected` is a number of rows."""
 
     threshold: Tensor
     coverage: Tensor
@@ -46,7 +46,7 @@ def scored_losses(scores: Array, loss: Array) -> tuple[Tensor, Tensor]:
 
 
 def _levels(scores: Array, loss: Array) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct scores, the rows at each, and the total loss up to and including each."""
+    """The distinct scores, the number of rows at each, and the total loss up to and at each."""
     scores, loss = scored_losses(scores, loss)
     if not len(scores):
         raise ValueError("`scores` is empty. Pass a score and a loss for some rows.")
@@ -74,7 +74,7 @@ def aurc(scores: Array, loss: Array) -> Tensor:
 
 
 def augrc(scores: Array, loss: Array) -> Tensor:
-    """Area under the generalised risk curve: each prefix's total loss over all rows, averaged."""
+    """Area under the generalised risk curve: as `aurc`, but each total is divided by all rows."""
     totals = _prefix_losses(scores, loss)
     return totals.mean() / len(totals)
 

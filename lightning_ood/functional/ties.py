@@ -1,4 +1,4 @@
-"""Discrete data gives tied scores, which rounding moves apart when the batch size changes."""
+"""Restoring the ties of discrete data, which rounding breaks when the batch size changes."""
 
 import numpy as np
 import torch
@@ -7,8 +7,8 @@ from torch import Tensor
 from lightning_ood.functional.numerics import count_below
 
 _ROUNDINGS = 1e-4, 1e-5, 1e-6
-"""How far a score may move between batches, as a share of the scores' scale. The first is used
-that keeps unequal scores apart."""
+"""Tolerances for how far a score may move between batches, as a share of the scores' scale. The
+first one that keeps unequal scores apart is used."""
 
 
 def find_ties(scores: Tensor, least_scale: float) -> Tensor:
@@ -22,7 +22,7 @@ def find_ties(scores: Tensor, least_scale: float) -> Tensor:
     tied = values[discrete | (counts > max(2, counts.sum() / 1000))]
     if not len(tied):
         return scores.new_empty(3, 0)
-    # Quartiles, as one gross outlier must not tie all the other rows.
+    # The interquartile range, so that one gross outlier cannot make all the other rows a tie.
     spread = float(np.ptp(np.quantile(values.repeat(counts), [0.25, 0.75])))
     totals = np.r_[0, counts.cumsum()], np.r_[0, alone.cumsum()]
     for share in _ROUNDINGS:
@@ -31,7 +31,7 @@ def find_ties(scores: Tensor, least_scale: float) -> Tensor:
         low, high = (tied - reach)[first], np.maximum.reduceat(tied + reach, first)
         start, stop = values.searchsorted(low), values.searchsorted(high, "right")
         rows, untied = (total[stop] - total[start] for total in totals)
-        # Scores that crowd together, as confident probabilities do, are still to be told apart.
+        # Distinct scores that crowd together, as confident probabilities do, must not become a tie.
         kept = (high - low <= 4 * reach[first]) & (untied <= 2 + rows / 20)
         if rows[kept].sum() >= 0.9 * rows.sum():
             break
@@ -39,7 +39,7 @@ def find_ties(scores: Tensor, least_scale: float) -> Tensor:
 
 
 def snapped(scores: Tensor, ties: Tensor) -> Tensor:
-    """With each score that belongs to a tie at that tie's value."""
+    """Replace each score that falls within one of the `ties` by that tie's value."""
     if not ties.shape[1]:
         return scores
     low, high, value = ties

@@ -82,7 +82,7 @@ def typicality_score(prediction: Prediction, x: Array) -> Tensor:
     Args:
         prediction: A Gaussian's `(mean, variance)`, for each row or shared by all, or a
             `torch.distributions` object. Dimensions after the first are independent.
-        x: `[rows, ...]` observed.
+        x: `[rows, ...]`, the observed values.
 
     Examples:
         >>> typicality_score((0.0, 1.0), [-3.0, 3.0]).item()
