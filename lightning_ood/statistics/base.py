@@ -18,19 +18,19 @@ MAX_BYTES = 2**31
 
 @dataclass(eq=False)
 class Statistic(ABC):
-    """A summary of rows whose size does not grow with them, and which merges exactly.
+    """A summary of rows that stays bounded in size, and that merges exactly with another.
 
     A subclass is a dataclass whose fields are its options. Its other attributes are its state.
     """
 
     @property
     def key(self) -> Hashable:
-        """Of an empty statistic: its kind, and its attributes that are plain values."""
+        """What identifies an empty statistic: its class, and its attributes with plain values."""
         return type(self), repr([each for each in sorted(vars(self).items()) if _is_plain(each)])
 
     @property
     def shareable(self) -> bool:
-        """Whether the key holds every option, so that those with equal keys are computed once."""
+        """Whether `key` covers every option, so that detectors can share one with an equal key."""
         options = [getattr(self, option.name, self) for option in fields(self)]
         return takes_only_fields(type(self)) and _is_plain(options)
 
@@ -39,7 +39,7 @@ class Statistic(ABC):
         return False
 
     def check_size(self, first: Rows) -> None:  # noqa: B027
-        """Refuse data that would not fit in memory, by its first batch and before any work."""
+        """Raise early if the first batch shows that this statistic would not fit in memory."""
 
     @abstractmethod
     def update(self, rows: Rows) -> None:
@@ -47,7 +47,7 @@ class Statistic(ABC):
 
     @abstractmethod
     def merge(self, other: Self) -> None:
-        """Add the rows that `other` has seen, and leave it as it is."""
+        """Add the rows that `other` has seen, without changing `other`."""
 
     def to(self, device: torch.device | str) -> Self:
         vars(self).update(moved(vars(self), device))
@@ -83,7 +83,7 @@ def require_room(size: int, what: str, way_out: str) -> None:
 
 
 def spread_over(table: Tensor, classes: Tensor, all_classes: Tensor) -> Tensor:
-    """A table with a row for each of `classes`, widened with zeros to `all_classes`."""
+    """Expand a table with a row for each of `classes` to `all_classes`, adding rows of zeros."""
     if len(classes) == len(all_classes):
         return table
     wide = table.new_zeros(len(all_classes), *table.shape[1:])

@@ -1,4 +1,4 @@
-"""Batches into blocks."""
+"""Collecting small batches into blocks of a fixed size."""
 
 from typing import Generic, TypeVar
 
@@ -8,7 +8,7 @@ T = TypeVar("T", bound=Table)
 
 
 class Buffer(Generic[T]):
-    """Joins small batches into blocks, on which products are fast and a device stalls rarely."""
+    """Joins small batches into blocks, for faster matrix products and fewer device syncs."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -16,7 +16,7 @@ class Buffer(Generic[T]):
         self._parts: list[T] = []
 
     def push(self, rows: T) -> list[T]:
-        """The blocks that `rows` completes. What is held back is a copy."""
+        """Add rows, and return the blocks that they complete. Leftover rows are kept as a copy."""
         if self.count + len(rows) < self.size:
             self._parts.append(rows.clone())
             self.count += len(rows)
@@ -29,7 +29,7 @@ class Buffer(Generic[T]):
         return blocks + self.push(rows[whole:])
 
     def drain(self) -> list[T]:
-        """The last, partial block, if there is one."""
+        """Empty the buffer, and return the last, partial block if there is one."""
         blocks = [self._parts[0].cat(self._parts)] if self.count else []
         self._parts, self.count = [], 0
         return blocks

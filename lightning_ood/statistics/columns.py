@@ -50,7 +50,7 @@ class ForEachView(Statistic, Generic[S]):
 
 @dataclass(eq=False)
 class BinCounts(Statistic):
-    """For features that are indices below `bins`: `counts`, as `[bins, D]`."""
+    """Histograms of features that are bin indices below `bins`. `counts` is `[bins, D]`."""
 
     bins: int
 
@@ -73,11 +73,11 @@ class BinCounts(Statistic):
 class ClassExtremes(Statistic):
     """The two largest distinct values in each class, of each feature and of its negative.
 
-    A row's class is its label or, if that indexes no logit, its prediction.
+    A row's class is its label or, if it has no label that indexes a logit, its prediction.
 
     Attributes:
-        first: `[C, 2 D]`, and minus infinity for a class without rows.
-        second: Likewise.
+        first: `[C, 2 D]`, the largest values. Minus infinity for a class without rows.
+        second: `[C, 2 D]`, the second largest values. Minus infinity where there is none.
     """
 
     def __init__(self) -> None:

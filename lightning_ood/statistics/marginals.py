@@ -15,7 +15,7 @@ _MOMENTS_STATE = ("classes", "counts", "origin", "offsets", "scatter")
 
 
 class Marginals(Statistic):
-    """Per class and feature, the mean and the sums of 2nd to 4th powers about it, in float64.
+    """Per class and feature, the mean and the sums of the residuals' 2nd to 4th powers, in float64.
 
     Args:
         groups: Sets of features whose covariance within each class is kept too.
@@ -38,7 +38,7 @@ class Marginals(Statistic):
 
     @property
     def kurtoses(self) -> Tensor:
-        """NaN for a constant feature."""
+        """`[classes, features]`, the kurtosis of each feature. It is NaN for a constant one."""
         return self.table[:, 3] / self.counts[:, None] / self.variances**2
 
     def update(self, rows: Rows) -> None:
@@ -58,7 +58,7 @@ class Marginals(Statistic):
             moments.merge(theirs)
 
     def as_one_class(self) -> "Marginals":
-        """The same rows without their labels."""
+        """The moments of the same rows, with all classes pooled into one."""
         counts = self.counts[:, None]
         mean = self.means[0] + (counts * (self.means - self.means[0])).sum(0) / counts.sum()
         total = Marginals(self.groups)
@@ -68,18 +68,18 @@ class Marginals(Statistic):
         return total
 
     def among(self, classes: Tensor) -> "Marginals":
-        """Of these classes alone, and without groups."""
+        """The moments of these classes alone, without the groups' covariances."""
         kept = torch.isin(self.classes, classes)
         return Marginals.of_tensors([self.classes[kept], self.counts[kept], self.table[kept]], ())
 
     def tensors(self) -> list[Tensor]:
-        """The whole state, for `of_tensors`."""
+        """The whole state as a flat list, from which `of_tensors` rebuilds it."""
         grouped = [getattr(each, name) for each in self.covariances for name in _MOMENTS_STATE]
         return [self.classes, self.counts, self.table, *grouped]
 
     @classmethod
     def of_tensors(cls, tensors: Sequence[Tensor], groups: Sequence[Sequence[int]]) -> Self:
-        """From copies of `tensors`. With none it is empty."""
+        """Rebuild from copies of what `tensors()` returned. An empty list gives empty moments."""
         marginals = cls(groups)
         if tensors:
             copies = (tensor.clone() for tensor in tensors)
@@ -89,7 +89,7 @@ class Marginals(Statistic):
         return marginals
 
     def abridged(self, centre: Tensor, scale: Tensor) -> list[Tensor]:
-        """The table in a third of its bytes: standardised, then in single and half precision."""
+        """Compress `table` to a third of its bytes: standardised, in float32 and float16."""
         deviations, counts = self.variances.sqrt(), self.counts[:, None]
         shapes = [self.table[:, power - 1] / counts / deviations**power for power in (3, 4)]
         spreads = torch.stack([deviations / scale, *shapes]).nan_to_num(0, 0, 0)
@@ -98,12 +98,14 @@ class Marginals(Statistic):
 
     @staticmethod
     def unabridged(counts: Tensor, abridged: Sequence[Tensor]) -> Tensor:
+        """Rebuild `table` from the result of `abridged`."""
         centre, scale, means, spreads = (each.double() for each in abridged)
         deviations, shapes = spreads[0] * scale, (torch.ones_like(means), *spreads[1:])
         sums = [counts[:, None] * deviations ** (n + 2) * each for n, each in enumerate(shapes)]
         return torch.stack([centre + scale * means, *sums], 1)
 
     def _pool(self, classes: Tensor, counts: Tensor, table: Tensor) -> None:
+        """Merge in the counts and moments of more rows, which belong to `classes`."""
         if not len(self.classes):
             self.classes, self.counts, self.table = classes, counts.clone(), table.clone()
             return
@@ -123,6 +125,7 @@ class Marginals(Statistic):
 
 
 def _summarise(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The classes of these rows, their counts, and their `[classes, 4, features]` moments."""
     classes, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
     parts = tiles(len(values), values.shape[1], budget=2**17)
     table = values.new_zeros(4, len(classes), values.shape[1], dtype=torch.float64)
@@ -141,7 +144,7 @@ def _summarise(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _about(centre: Tensor, table: Tensor, count: Tensor) -> Tensor:
-    """The sums of powers about another centre, by the binomial theorem."""
+    """The sums of 2nd to 4th powers about `centre` instead of the mean (binomial theorem)."""
     mean, second, third, fourth = table.unbind(1)
     shift = mean - centre
     moved_second = second + count * shift**2

@@ -21,16 +21,17 @@ _PANEL = 256
 class Moments(Statistic):
     """The count and mean of each class and, if asked for, the covariance about those means.
 
-    While a covariance has few rows for its width, `update` keeps those rows in place of their
-    scatter, and `about` gives the covariance within their span.
+    The covariance comes from the scatter, which is the sum of the residuals' outer products. While
+    there are few rows for their width, `update` keeps the rows instead of the scatter, and `about`
+    gives the covariance within their span.
 
     Attributes:
         of: Which attribute of the rows to summarise.
-        by: What makes a class. `"correct"` is the label, over the rightly classified rows.
+        by: What defines a class. `"correct"` uses the label, and skips misclassified rows.
             With None, or without labels, all rows are one class.
         spread: No covariance, one `"pooled"` over the classes, or one for each `"class"`.
-        classes: `[C]`, sorted.
-        counts: `[C]`, in float64 as everything here is.
+        classes: `[C]`, the class numbers in rising order.
+        counts: `[C]`, the rows in each class. Counts, means and covariances are float64.
     """
 
     of: Literal["features", "unit_features", "lengths", "probabilities"] = "features"
@@ -45,7 +46,8 @@ class Moments(Statistic):
         self.offsets = torch.empty(0)
         self.scatter = torch.empty(0)  # Only its upper triangle is kept up to date.
         self.kept: list[tuple[Tensor, Tensor]] = []  # Rows and labels, until there is a scatter.
-        self.usual_reach, self.longest_reach = math.inf, 0.0  # Of the rows, from the origin.
+        # The median and the greatest distance of rows from the origin, for `_has_outlier`.
+        self.usual_reach, self.longest_reach = math.inf, 0.0
 
     @property
     def needs_logits(self) -> bool:
@@ -53,31 +55,31 @@ class Moments(Statistic):
 
     @property
     def means(self) -> Tensor:
-        """`[C, D]`."""
+        """`[C, D]`, the mean of each class."""
         return self.origin + self.offsets
 
     @property
     def mean(self) -> Tensor:
-        """`[D]`, over all rows."""
+        """`[D]`, the mean of all rows."""
         return self.origin + self.counts @ self.offsets / self.counts.sum()
 
     @property
     def covariance(self) -> Tensor:
-        """About the class means, over the number of rows: `[D, D]`, or `[C, D, D]` by class."""
+        """The biased covariance about the class means: `[D, D]` if pooled, or else `[C, D, D]`."""
         rows = self.counts[:, None, None] if self.spread == "class" else self.counts.sum()
         scatter = self._summed()
         return scatter.triu().add_(scatter.triu(1).mT).div_(rows)
 
     @property
     def total_covariance(self) -> Tensor:
-        """`[D, D]`, about the mean of all rows. Needs `spread="pooled"`."""
+        """`[D, D]`, the covariance about the mean of all rows. Needs `spread="pooled"`."""
         between = (self.means - self.mean) * (self.counts / self.counts.sum()).sqrt()[:, None]
         return self.covariance.addmm_(between.T, between)
 
     def about(self, centre: Tensor) -> tuple[Tensor | None, "Moments"]:
-        """Axes that span the rows less `centre`, and the pooled moments of their coordinates.
+        """Centre on `centre`, and return axes that span the rows and the pooled moments along them.
 
-        With many rows there are no axes, and the coordinates are the columns less `centre`.
+        With many rows the axes are None, and the moments are those of the centred columns.
         """
         axes, pooled = None, copy(self)
         pooled.spread, pooled.origin, pooled.kept = "pooled", self.origin - centre, []
@@ -91,7 +93,7 @@ class Moments(Statistic):
         return axes, pooled
 
     def of_each_class(self) -> Iterator["Moments"]:
-        """Needs `spread="class"`."""
+        """Yield the moments of each class on its own. Needs `spread="class"`."""
         if self.kept:
             kept = list(_grouped(*map(torch.cat, zip(*self.kept, strict=True))))
         for place in range(len(self.classes)):
@@ -112,7 +114,7 @@ class Moments(Statistic):
             self._require_room(width, len(counts), self._few_rows(counts, width))
 
     def _few_rows(self, counts: Tensor, width: int) -> int | None:
-        """The most rows that a covariance has, if those are few."""
+        """The row count of the largest covariance, or None if that is not few for `width`."""
         rows = int(counts.max() if self.spread == "class" else counts.sum())
         return rows if are_few(rows, width) else None
 
@@ -141,8 +143,9 @@ class Moments(Statistic):
             self.add(values, labels, may_keep=True)
 
     def add(self, values: Tensor, labels: Tensor | None = None, may_keep: bool = False) -> None:
+        """Add rows. `may_keep` allows storing them instead of their scatter while they are few."""
         if self.by is None and not self.spread:
-            # One pass with no origin, as torch sums a whole column in accurate cascades.
+            # A plain mean takes one pass and needs no shift, as torch's cascade sum is accurate.
             if not len(self.classes):
                 self._include(values.new_zeros(1, dtype=torch.long), values)
             self.counts += len(values)
@@ -160,15 +163,15 @@ class Moments(Statistic):
         offsets = sums.double() / counts[:, None]
         shift, old_share = self._pool(index, counts, offsets)
         if self.spread and not keeps:
-            # About this point, the block's own scatter already includes the means' shift.
+            # Centring here makes the block's scatter include the term for the shift of the means.
             centres = (offsets - old_share.sqrt() * shift).to(values.dtype)
             values -= torch.index_select(centres, 0, inverse, out=spare)
-            if values.dtype == torch.float32:  # `inner` wants each column in one piece.
+            if values.dtype == torch.float32:  # `inner` needs each column to be contiguous.
                 values = spare.view(values.T.shape).copy_(values.T).T
             self._add_scatter(self.scatter, values, index[inverse])
 
     def _from_origin(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """`values - origin` in a precision that is enough, and spare room of that size."""
+        """`values - origin`, in float64 where needed, and a scratch tensor of the same size."""
         # float32 products are twice as fast, but blur the zero eigenvalues that few rows leave and
         # drown the other rows in an outlier's rounding. Narrow features cost little either way.
         width = values.shape[1]
@@ -194,7 +197,7 @@ class Moments(Statistic):
         return self.longest_reach > 32 * self.usual_reach
 
     def as_one_class(self) -> "Moments":
-        """The same rows without their labels. Needs `spread="class"`."""
+        """The moments of the same rows with all classes pooled into one. Needs `spread="class"`."""
         total = Moments(spread="class")
         for part in self.of_each_class():
             part.classes = torch.zeros_like(part.classes)
@@ -218,7 +221,7 @@ class Moments(Statistic):
             self._add_scatter(self.scatter, shift, index)
 
     def _include(self, classes: Tensor, values: Tensor) -> Tensor:
-        """Make room for `classes`, and return their rows in the tables."""
+        """Add any new `classes` to the per-class tensors, and return the classes' indices there."""
         width = values.shape[1]
         known = torch.cat([self.classes.to(classes.device), classes]).unique()
         if not len(self.classes):
@@ -236,7 +239,7 @@ class Moments(Statistic):
         return torch.searchsorted(known, classes)
 
     def _settle_form(self, index: Tensor, counts: Tensor, may_keep: bool) -> bool:
-        """Whether `counts` more rows are to be kept. If not, the scatter is made ready for them."""
+        """Whether to store the new rows themselves. If not, make sure that the scatter exists."""
         if not self.spread or self.scatter.ndim > 1:
             return False
         width = len(self.origin)
@@ -248,7 +251,7 @@ class Moments(Statistic):
         return False
 
     def _summed(self) -> Tensor:
-        """The scatter, which is made from the kept rows if there is none."""
+        """The scatter. While only rows are kept, it is computed from them."""
         if self.scatter.ndim > 1:
             return self.scatter
         classes, width = self.offsets.shape
@@ -260,15 +263,15 @@ class Moments(Statistic):
         return scatter
 
     def _residuals(self) -> tuple[Tensor, Tensor]:
-        """The kept rows less their class means, and the classes' rows in the tables."""
+        """The kept rows minus their class means, and the index of each row's class."""
         values, labels = map(torch.cat, zip(*self.kept, strict=True))
         values, index = values.double().sub_(self.origin), torch.searchsorted(self.classes, labels)
-        # Means of these very values leave exactly nothing of a class's only row.
+        # Recomputing the means from these values gives a class's only row a residual of exactly 0.
         sums = torch.zeros_like(self.offsets).index_add_(0, index, values)
         return values.sub_(sums.div_(self.counts[:, None])[index]), index
 
     def _pool(self, index: Tensor, counts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """Pool new class means with the old. Returns new minus old, and the old rows' share."""
+        """Merge in new class means. Returns new minus old means, and the old rows' share."""
         old_share = (self.counts[index] / (self.counts[index] + counts))[:, None]
         shift = offsets - self.offsets[index]
         self.counts[index] += counts

@@ -15,7 +15,7 @@ BLOCK = 2560
 HOLDOUT = 1024
 
 Place = tuple[str | None, Hashable]
-"""The view that a statistic summarises, and what tells it from the others."""
+"""A statistic's key in a `Reference`: the view that it summarises, and its identity."""
 
 
 class Reference(Statistic):
@@ -32,10 +32,10 @@ class Reference(Statistic):
         self.head: Head | None = None
         self.count = 0
         self.seen = SeenRows()
-        self.names: dict[str, list[str]] = {}  # Of the columns, where they came as a DataFrame.
+        self.names: dict[str, list[str]] = {}  # Column names of any DataFrame arguments.
         self.buffer = Buffer[Rows](BLOCK)
         self.held: list[Rows] = []
-        self.waiting: list[Rows] = []  # For a head, which a stream may name only at the fit.
+        self.waiting: list[Rows] = []  # Rows that need a head, which may come only with `fit`.
         for (view, _), statistic in self.statistics.items():
             statistic.check_size(first.view(view))
 
@@ -79,7 +79,7 @@ class Reference(Statistic):
             self._add(rows)
 
     def finish(self, head: Head | None) -> Rows | None:
-        """Take in the last rows. Returns the held-out ones: at most a quarter of all."""
+        """Process the remaining rows, and return the held-out ones: at most a quarter of all."""
         self.head = head
         waiting, self.waiting = self.waiting, []
         for rows in waiting:
@@ -116,6 +116,7 @@ class Reference(Statistic):
             self._feed(rows)
 
     def _hold(self, rows: Rows, count: int) -> None:
+        """Hold out the `count` rows with the smallest keys, and feed the rest to the statistics."""
         held, rest = split_smallest(rows, count)
         self.held = [held]
         self._feed(rest)

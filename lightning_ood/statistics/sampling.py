@@ -17,7 +17,7 @@ from lightning_ood.statistics.base import Statistic, require_room
 BANK_SIZE = 50_000
 SMALL_BANK = 4096
 ROWS_A_CLASS = 128
-"""How many a sample keeps even of a rare class, if there is room."""
+"""How many rows of each class a bank reserves, if there is room, so that rare classes stay."""
 _LANES = 64
 _OFFSET = -7046029254386353131
 _ROUNDS = (30, -4658895280553007687), (27, -7723592293110705685), (31, 1)
@@ -32,7 +32,7 @@ def scramble(values: Tensor) -> Tensor:
 
 
 def ids_of(keys: Tensor) -> Tensor | None:
-    """The inverse of `scramble`. None for keys that were made from values, which give no index."""
+    """Recover the row ids by inverting `scramble`. None if the keys were hashed from values."""
     for shift, factor in reversed(_ROUNDS):
         inverse = (pow(factor, -1, 2**64) + 2**63) % 2**64 - 2**63
         keys = _mixed(_mixed(keys * inverse, shift), 2 * shift)
@@ -50,26 +50,26 @@ def _multipliers(width: int, device: torch.device) -> Tensor:
 
 
 def row_hashes(values: Tensor) -> Tensor:
-    """`[N]` int64 from the bits of `[N, ...]` of any type, at about the cost of one sum."""
+    """An int64 hash of each row's bits, for `[N, ...]` of any dtype. It costs about one sum."""
     flat = values.detach().reshape(len(values), values.shape[1:].numel())
     flat = torch.view_as_real(flat).flatten(1) if flat.is_complex() else flat
     size = flat.element_size()
     bits = flat.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[size])
     if size < 4 and bits.numel() and bits.shape[1] * size % 4 == 0:
-        # Wider words are fewer, and their sums wrap less. The copy aligns them.
+        # int32 words are fewer to sum, and their sums overflow less. The copy aligns them.
         bits = bits.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int32)
         bits = bits.view(len(values), -1)
     if whole := bits.shape[1] // _LANES * _LANES:
         word = torch.int64 if size == 8 else torch.int32
         lanes = bits[:, :whole].unflatten(1, (-1, _LANES)).sum(1, dtype=word)
         bits = torch.cat([lanes, bits[:, whole:]], 1)
-    if size == 8:  # A product would push most of a round number's bits out at the top.
+    if size == 8:  # Fold the high bits down, or multiplying would discard most of a round number.
         bits = bits ^ (bits >> 32)
     return scramble((bits * _multipliers(bits.shape[1], bits.device)).sum(1))
 
 
 def keyed(rows: Rows) -> Rows:
-    """With a column `keys`: a hash of each row's id or, without ids, of its values."""
+    """The rows with a `keys` column: a hash of each row's id or, without ids, of its values."""
     if "keys" in rows:
         return rows
     if "ids" in rows:
@@ -83,13 +83,16 @@ def keyed(rows: Rows) -> Rows:
 
 
 def _smallest_distinct(keys: Tensor, count: int) -> Tensor:
-    """The positions of the `count` smallest keys, rising. A repeated row is taken once."""
+    """The positions of the `count` smallest keys, in key order. A repeated key counts once."""
     keys, order = keys.sort(stable=True)
     return order[keys.diff(prepend=keys[:1] - 1) != 0][:count]
 
 
 def _first_of_classes(table: Tensor, most: int) -> Tensor:
-    """Of `[2, N]` keys and labels, each class's smallest keys. The classes take turns at `most`."""
+    """Choose the columns of `[2, N]` keys and labels that a bank reserves, up to `most` in all.
+
+    The classes take turns to pick their smallest remaining key, up to `ROWS_A_CLASS` each.
+    """
     for line in range(2):
         table = table[:, table[line].argsort(stable=True)]
     table = table[:, table.diff(prepend=table[:, :1] - 1).any(0)]
@@ -104,14 +107,15 @@ def _first_of_classes(table: Tensor, most: int) -> Tensor:
 class FeatureBank(Statistic):
     """Every row's features or, past `size` rows, a uniform sample of the distinct ones.
 
-    Up to half of it is reserved for each class's first rows, as a class with none would seem OOD.
+    Up to half of the bank is reserved so that every class has rows, as a class with none would
+    seem OOD.
     """
 
     size: int = BANK_SIZE
 
     def __post_init__(self) -> None:
         self.seen = 0
-        # Rows stay where they were put in the store, so that taking some in never copies the rest.
+        # `slots` holds each key's row in `store`. Rows keep their slots, so adding some moves none.
         self.store = torch.empty(0)
         self.keys = torch.empty(0, dtype=torch.long)
         self.slots = torch.empty(0, dtype=torch.long)
@@ -138,6 +142,7 @@ class FeatureBank(Statistic):
         self.reserved = _first_of_classes(table, self.size // 2)
 
     def _add(self, keys: Tensor, features: Tensor, seen: int) -> None:
+        """Add a sample of `seen` rows. A full bank keeps the reserved keys, then the smallest."""
         self._make_room(min(self.seen + seen, self.size), features)
         self.seen += seen
         old, keys = len(self.keys), torch.cat([self.keys.to(keys), keys])

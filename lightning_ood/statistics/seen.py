@@ -1,4 +1,4 @@
-"""Which rows the reference held, so that they cannot calibrate too."""
+"""Hashes of the reference rows, to keep those rows out of the calibration."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,18 +14,18 @@ from lightning_ood.statistics.base import Statistic
 from lightning_ood.statistics.sampling import row_hashes
 
 Seen = dict[str, Tensor]
-"""For each way to hash a row, `[2, distinct]`: the smallest hashes, rising, and their counts."""
+"""For each kind of hash, `[2, distinct]`: the smallest hashes in rising order, and their counts."""
 
 KEPT = 2**15
-_FEWEST_ROWS = 19  # That can flag at 5%.
+_FEWEST_ROWS = 19  # The fewest calibration rows with which a row can be flagged at 5%.
 _MANY_DISTINCT = 500
 _SHARE = "share"
 
 
 def _hashes(rows: Rows) -> dict[str, Tensor]:
-    """Those given, those of the values, and those of a few rounded values.
+    """Up to three hashes of each row: `rows.hashes`, one of its values, and one of a few, rounded.
 
-    The last know a row whose features were computed again in a batch of another size.
+    The rounded hash still matches a row whose features were recomputed at another batch size.
     """
     found = {"given": rows.hashes} if "hashes" in rows else {}
     name, values = next(iter(rows.columns.items()))
@@ -38,7 +38,7 @@ def _hashes(rows: Rows) -> dict[str, Tensor]:
 
 @dataclass(eq=False)
 class SeenRows(Statistic):
-    """The `KEPT` smallest distinct hashes of the rows, and how often each came."""
+    """The `KEPT` smallest distinct hashes of the rows, and how often each occurred."""
 
     def __post_init__(self) -> None:
         self.parts: dict[str, list[Tensor]] = {}
@@ -50,9 +50,10 @@ class SeenRows(Statistic):
 
     def merge(self, other: Self) -> None:
         self._add(other.tables())
-        self.tables()  # It may be sent on to another rank.
+        self.tables()  # Compact the state, which may be sent on to another rank.
 
     def tables(self) -> Seen:
+        """Compact the collected hashes into one table of each kind, and return the tables."""
         for parts in self.parts.values():
             hashes, counts = torch.cat([part.cpu() for part in parts], 1).numpy()
             distinct, places = np.unique(hashes, return_inverse=True)
@@ -70,12 +71,12 @@ class SeenRows(Statistic):
 
 
 def of_sample(seen: Seen, share: float) -> Seen:
-    """Noting that the reference is only this share of the rows that the model knows."""
+    """Record in `seen` that the reference is a sample: only `share` of the reference data."""
     return seen if share == 1 else seen | {_SHARE: torch.tensor(share)}
 
 
 def held_out(rows: Rows, seen: Seen) -> Tensor:
-    """Which rows may calibrate: all, unless more are reference rows than chance explains."""
+    """A mask of the rows that may calibrate: all, unless improbably many are reference rows."""
     usable = torch.ones(len(rows), dtype=torch.bool)
     for way, hashes in _hashes(rows).items():
         if way not in seen:
@@ -87,9 +88,9 @@ def held_out(rows: Rows, seen: Seen) -> Tensor:
         if not _beyond_chance(counts[places[matched].unique()], counts, int(checked.sum())):
             continue
         usable = checked & ~matched
-        # Each row that is found in a sample stands for others, which cannot be picked out.
+        # If the reference is a sample, each match implies more overlap that cannot be identified.
         unfound = matched.sum() * (1 / float(seen.get(_SHARE, 1)) - 1)
-        # A small remainder may be no more than the rows whose rounding fell the other way.
+        # A small remainder may be only reference rows whose rounding kept them from matching.
         if usable.sum() < max(_FEWEST_ROWS, checked.sum() / 10, 5 * unfound):
             raise NotHeldOutError(
                 f"The calibration rows are not held out: {matched.sum()} of the {checked.sum()} "
@@ -100,12 +101,12 @@ def held_out(rows: Rows, seen: Seen) -> Tensor:
 
 
 def _beyond_chance(matched_counts: Tensor, counts: Tensor, rows: int) -> bool:
-    """Discrete data repeats by itself, at a rate that the reference shows.
+    """Whether more rows match the reference than the natural repeats of discrete data explain.
 
-    By Good-Turing, a fresh row is one that came `r` times with chance `(r + 1) * N(r + 1) / n`,
-    where `N(r + 1)` of the distinct rows came once more than that.
+    By Good-Turing, a fresh row equals one that occurred `r` times with probability
+    `(r + 1) * N(r + 1) / n`, where `N(r + 1)` distinct rows occurred `r + 1` times.
     """
-    # Many rows of which none came just once were repeated as a whole, as several epochs are.
+    # If there are many rows and none occurred just once, the whole set was repeated, as by epochs.
     rarest = int(counts.min()) if len(counts) >= _MANY_DISTINCT else 1
     found, next_rarest = int((matched_counts == rarest).sum()), int((counts == rarest + 1).sum())
     odds = (rarest + 1) * rows / int(counts.sum())
