@@ -19,14 +19,14 @@ class Detector(Component, ABC):
     A subclass declares `needs` and `statistics`, keeps what `fit` derives as attributes, and
     implements `score`. The suite casts those attributes to the features' precision, moves them
     between devices and saves them, so they must be tensors, numbers, text, lists and dicts of
-    these, or modules that `build` makes. Gradients are on in the `fit` of your own.
+    these, or modules that `build` makes. Your own detector's `fit` runs with gradients enabled.
 
     Attributes:
         name: The key of this detector in results.
-        influence: Its weight in the combined score. At 0 it is only reported.
-        tail_only: Count in the combined score only beyond the range of 99% of ID rows.
-        view: What it gets as the features: `"input"`, or a submodule's name. By default they are
-            what enters the head.
+        influence: The detector's weight in the combined score. At 0 it is only reported.
+        tail_only: Count in the combined score only where a score exceeds those of 99% of ID rows.
+        view: What the detector gets as its features: `"input"`, or a submodule's name. By default
+            it gets the input of the head.
         evidence: Whether its score counts towards `"novelty"` or `"shift"`. By default it is shift
             for a detector with a view.
     """
@@ -38,11 +38,12 @@ class Detector(Component, ABC):
     evidence: Literal["novelty", "shift"] | None = None
 
     needs: ClassVar[tuple[str, ...]] = ("features",)
-    """Of `features`, `labels`, `logits`, `softmax` (logits of classes that exclude each other),
-    `head`, `variances` and `members`. Alternatives are written `"logits or variances"`."""
+    """What the detector requires, among `features`, `labels`, `logits`, `softmax` (logits of
+    mutually exclusive classes), `head`, `variances` and `members`. Alternatives are written
+    `"logits or variances"`."""
 
     bulk: ClassVar[tuple[str, ...]] = ()
-    """Its large tensors whose rounding errors average out, so that half precision is enough."""
+    """The names of large tensor attributes whose rounding errors average out in half precision."""
 
     def lacks(self, available: Collection[str]) -> list[str]:
         return [
@@ -56,20 +57,20 @@ class Detector(Component, ABC):
         return {}
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
-        """Receives the statistics by name, and `head` if it is among the needs.
+        """Derive attributes from the filled statistics, and from `head` if it is among the `needs`.
 
-        Other detectors share them, so they must not be changed.
+        The arguments come by name. Other detectors share them, so do not change them.
         """
 
     @property
     def least_spread(self) -> float:
-        """How much fresh ID rows' scores vary at the least, even if the reference's do not."""
+        """A floor on the spread of fresh ID rows' scores, even if reference scores do not vary."""
         return 0.0
 
     @abstractmethod
     def score(self, rows: Rows) -> Tensor:
-        """`[N]` finite scores."""
+        """`[N]` finite scores, higher for rows that are more OOD."""
 
     def suits(self, rows: Rows) -> bool:
-        """Whether its assumptions hold for these ID rows. If not, it is only reported."""
+        """Whether these ID rows meet the detector's assumptions. If not, it is only reported."""
         return True

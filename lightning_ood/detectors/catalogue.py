@@ -44,12 +44,12 @@ _KINDS: tuple[type[Detector], ...] = (
     *(FeatureNorm, FDBD, NCI, SHE, GradNorm, ReAct, VRA, DICE, ASH, SCALE, LTS),
 )
 CATALOGUE = {kind.default_name(): kind for kind in _KINDS}
-"""Those that work on features and logits alone."""
+"""The detectors that work on features and logits alone, by name."""
 _PROBING: tuple[type[Detector], ...] = ODIN, AdaSCALE, NAC, Gram, MultiMahalanobis, RankFeat
 PROBING = {kind.default_name(): kind for kind in _PROBING}
-"""Those that need the model itself."""
+"""The detectors that need the model itself, by name."""
 BUILT_IN = CATALOGUE | PROBING | {Perplexity.default_name(): Perplexity}
-"""With those that only one kind of model can serve."""
+"""Every built-in detector by name, including `Perplexity`, which needs a language model."""
 
 _REMEDIES = {
     "features": "pass features, or name the callback's `layer=`",
@@ -65,7 +65,7 @@ Detectors = Sequence[Detector | str]
 
 
 def resolve(detectors: Detectors) -> list[Detector]:
-    """Named copies of the detectors, so that fitting leaves the user's own as they are."""
+    """Checked and named copies of the detectors, so that fitting never changes the user's own."""
     if isinstance(detectors := configured(detectors), str | Detector | Mapping):
         detectors = [detectors]
     resolved = []
@@ -109,6 +109,7 @@ def resolve(detectors: Detectors) -> list[Detector]:
 
 
 def _give_own_view(detector: Detector) -> None:
+    """Name the view that a probe or an extra score yields, and check the probe's `layers`."""
     detector.name = detector.name or detector.default_name()
     if not (detector.view or PROBED).startswith(PROBED):
         raise ValueError(f"{detector.name!r} makes its own view. Say what it reads with `layers=`.")

@@ -14,7 +14,7 @@ from lightning_ood.statistics.base import moved, takes_only_fields
 class Component:
     """A subclass is a dataclass whose fields are its options. `fit` sets its other attributes."""
 
-    locked = False  # Set once a fit and its calibration rest on the options.
+    locked = False  # Once true, options cannot change, as a fit and its calibration use them.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.locked and name in self.__dataclass_fields__:
@@ -30,19 +30,19 @@ class Component:
         return getattr(cls, "name", "") or words.lower()
 
     def build(self) -> None:
-        """Set each `nn.Module` that it keeps, from its other attributes. A file holds only weights.
+        """Create each `nn.Module` attribute from the other attributes, as files hold only weights.
 
-        Call it in `fit`. Loading calls it too, and then fills in the weights.
+        Call this in `fit`. Loading calls it too, and then fills in the weights.
         """
 
     def state(self) -> dict[str, Any]:
-        """By name: tensors, numbers, text, lists and dicts of these, or modules."""
+        """The options and fitted attributes: tensors, numbers, text, lists, dicts or modules."""
         state = {option.name: getattr(self, option.name) for option in fields(self)} | vars(self)
         return {name: value for name, value in state.items() if name != "locked"}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        """An option that the state lacks keeps its default."""
+        """Rebuild from `state()`, without `__init__`. A missing option keeps its default."""
         component = object.__new__(cls)
         vars(component).update(state)
         return component
@@ -53,7 +53,7 @@ class Component:
 
 
 def configured(given: Any) -> Any:
-    """The component that `given` was, if Hydra has turned it into a config of its fields."""
+    """Rebuild a component that Hydra has turned into a config. Anything else is returned as is."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is None or not isinstance(given, omegaconf.DictConfig):
         return given

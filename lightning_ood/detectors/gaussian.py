@@ -50,7 +50,7 @@ class _Gaussian(InSpan, Detector):
         self.half_norms = -squared_length(self.means) / 2
 
     def _metric(self, centred: Moments) -> tuple[Tensor, Tensor, float]:
-        """The matrix under which distances are Euclidean, the means under it, and `outside`."""
+        """The whitening matrix, the whitened class means, and the weight `outside`."""
         matrix, _, ridge = self._whiten(centred)
         return matrix, centred.means @ matrix.T, 1 / ridge
 
@@ -61,7 +61,10 @@ class _Gaussian(InSpan, Detector):
         return getattr(rows, self.of) - self.centre
 
     def _to_nearest_mean(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The squared distance, and the mean. Products choose it; subtracting keeps the digits."""
+        """The squared distance to the nearest class mean, and that mean's index.
+
+        Inner products only choose the mean. The distance comes from subtracting, which is precise.
+        """
         coordinates, missed = split(self._centred(rows), self.axes)
         white = inner_packed(coordinates, self.whitening)
         nearest = inner(white, self.means, self.half_norms).max(1).indices
@@ -80,11 +83,11 @@ class Mahalanobis(_Gaussian):
 
 
 class RelativeMahalanobis(_Gaussian):
-    """The squared distance, minus that under one overall Gaussian (arXiv:2106.09022)."""
+    """The squared `Mahalanobis` distance, minus that to one overall Gaussian (arXiv:2106.09022)."""
 
     needs = ("features", "labels")
 
-    # Files of format version 1 hold the overall Gaussian apart, in place of `constants`.
+    # Files of format version 1 store the overall Gaussian separately, instead of `constants`.
     background: Tensor | None = None
     background_offset: Tensor
 
@@ -150,9 +153,10 @@ class GMM(_Gaussian):
 
     bulk = ()
     class_axes: Tensor | None = None
-    """`[C, K, D]`, where every class has few rows. Zeros fill up the smaller classes."""
+    """`[C, K, D]`, each class's axes if all classes have few rows, padded with zeros."""
     lone_peaks: Tensor | None = None
-    """Of the classes that borrow, whose Gaussians are in the attributes of `_Gaussian`."""
+    """The weighted peak log-densities of any classes that borrow the pooled covariance.
+    Their means and whitening are in the attributes of `_Gaussian`."""
 
     def statistics(self) -> dict[str, Statistic]:
         return {"moments": Moments(spread="class")}
@@ -175,6 +179,7 @@ class GMM(_Gaussian):
             self.lone_peaks = log_weights[~varies] - log_det / 2
 
     def _fit_own(self, classes: list[tuple[Tensor | None, Moments]]) -> None:
+        """Fit and stack the Gaussians of the classes that have their own covariance."""
         size = max(len(centred.origin) for _, centred in classes)
         axes, matrices, offsets, ridges = [], [], [], []
         for place, (own_axes, centred) in enumerate(classes):
@@ -197,7 +202,7 @@ class GMM(_Gaussian):
         return -torch.cat([logsumexp(self._log_densities(centred[tile])) for tile in parts])
 
     def _log_densities(self, centred: Tensor) -> Tensor:
-        """`[N, C]`, weighted by the classes' shares."""
+        """`[N, C]`, the log of each class's density times its share of the reference rows."""
         found = [self.log_peaks - self._to_own(centred) / 2] if len(self.log_peaks) else []
         if self.lone_peaks is not None:
             coordinates, missed = split(centred, self.axes)

@@ -1,4 +1,4 @@
-"""Detectors from where a row lies relative to the mean and the head's weights."""
+"""Detectors that score where a row lies relative to the mean and to the head's weights."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from lightning_ood.statistics import Moments, Statistic
 
 
 class FeatureNorm(Detector):
-    """How far the features' length is from the reference's mean length, as a share of that.
+    """The relative difference between the features' length and the reference's mean length.
 
     It is weak alone, but sees the huge activations that detectors on unit-length features miss
     and that detectors on logits take for confidence.
@@ -28,12 +28,15 @@ class FeatureNorm(Detector):
         return (rows.lengths[:, 0] / self.usual - 1).abs()
 
     def suits(self, rows: Rows) -> bool:
-        """Not after a normalisation, where the length varies by little more than rounding."""
+        """False for normalised features, whose length varies by little more than rounding."""
         return bool(self.score(rows).mean() > 0.01)
 
 
 class FDBD(Detector):
-    """Minus the mean distance to the decision boundaries, over the radius (arXiv:2312.11536)."""
+    """Minus the mean distance to the decision boundaries (arXiv:2312.11536).
+
+    It is divided by the row's distance from the mean of the reference features.
+    """
 
     needs = ("features", "head", "softmax")
     bulk = ("inverse_gaps",)
@@ -56,7 +59,7 @@ class FDBD(Detector):
 
 @dataclass(eq=False)
 class NCI(Detector):
-    """Minus the predicted class's weight along the direction from the mean (arXiv:2311.01479).
+    """Minus the predicted class's weights, projected on `features - mean` (arXiv:2311.01479).
 
     Attributes:
         alpha: How much of the features' L1 norm to subtract too.
@@ -74,16 +77,16 @@ class NCI(Detector):
         self.mean_logits = head.weight.double() @ self.mean + head.bias
 
     def score(self, rows: Rows) -> Tensor:
-        # The weight times (z - mean) is the logit less the mean's, which saves a product.
+        # `weight @ (z - mean)` is the row's logit minus the mean's logit, which saves a product.
         rise = rows.logits.amax(1) - self.mean_logits.index_select(0, rows.predicted)
         along = rise / length(rows.features - self.mean).clamp_min(1e-12)
         return -along - self.alpha * rows.features.abs().sum(1) if self.alpha else -along
 
 
 class SHE(Detector):
-    """Minus the product with the predicted class's mean features (Zhang et al., ICLR 2023).
+    """Minus the inner product with the predicted class's mean features (Zhang et al., ICLR 2023).
 
-    The mean is over the class's rightly classified rows, and zero where there are none.
+    The mean is over the class's correctly classified rows, and zero where there are none.
     """
 
     needs = ("features", "labels", "softmax")

@@ -30,11 +30,11 @@ _LEAST_STATE = 1e-6
 
 @dataclass(eq=False)
 class ODIN(ProbingDetector):
-    """Minus the top tempered probability, after a step that raises it (arXiv:1706.02690).
+    """Minus the top tempered probability after an input step that raises it (arXiv:1706.02690).
 
     Attributes:
         step: How far each value of the input moves.
-        deviation: What the input was divided by before the model got it, which divides the step
+        deviation: The standard deviation by which the input was normalised, which divides the step
             too: one number, or one for each channel.
     """
 
@@ -53,7 +53,7 @@ class ODIN(ProbingDetector):
     def probe(self, run: "Pass") -> Tensor:
         rows, x = run.rows, run.input
         loss = cross_entropy(rows.logits / self.temperature, rows.predicted, reduction="none")
-        # Only the sign counts, and at this size the gradient survives half precision.
+        # Only the sign is used. Scaling the loss up stops half-precision gradients underflowing.
         slopes = run.input_gradient(loss * self.temperature)
         steps = self.step / x.new_tensor(self.deviation).view(-1, *[1] * (x.ndim - 2))
         logits = run.again(x - steps * slopes.sign()).logits
@@ -62,13 +62,13 @@ class ODIN(ProbingDetector):
 
 @dataclass(eq=False)
 class AdaSCALE(ProbingDetector):
-    """`SCALE` at a quantile that falls as a row's top activations get unsteady (arXiv:2503.08023).
+    """`SCALE`, at a lower quantile for rows with unstable top activations (arXiv:2503.08023).
 
     Attributes:
-        lower: The quantile for the least steady rows.
-        upper: That for the steadiest.
-        share: Of the input's values, which move: those with the smallest gradient.
-        step: How far they move.
+        lower: The quantile for the rows that react most to a perturbation of the input.
+        upper: The quantile for the rows that react least.
+        share: The share of input values to perturb. Those with the smallest gradient are chosen.
+        step: How far each of those values moves.
     """
 
     lower: float = 0.75
@@ -92,6 +92,7 @@ class AdaSCALE(ProbingDetector):
         return {"unrest": 10 * shifts.abs().sum(1) + after.gather(1, top).relu().sum(1)}
 
     def _flattest(self, slopes: Tensor, real: Tensor) -> Tensor:
+        """A mask of each row's `share` of values with the smallest gradients, padding aside."""
         sizes = slopes.abs().where(real, torch.inf).flatten(1)
         counts = (self.share * real.flatten(1).sum(1, keepdim=True).double()).long().clamp_min(1)
         return (sizes <= sort(sizes).gather(1, counts - 1)).view(slopes.shape)
@@ -117,9 +118,9 @@ class NAC(ProbingDetector):
     """Minus how well the reference covers the states of each layer's units (arXiv:2306.02879).
 
     Attributes:
-        steepness: Of the sigmoid that makes a state of an activation times its gradient.
-        bins: Of each unit's states. They narrow geometrically towards 0 and 1.
-        coverage: The share of the reference rows from which a bin counts as fully covered.
+        steepness: The slope of the sigmoid that turns activation times gradient into a state.
+        bins: The number of bins for each unit's states. They narrow geometrically towards 0 and 1.
+        coverage: The share of the reference rows at which a bin counts as fully covered.
     """
 
     steepness: float = 100.0
@@ -144,7 +145,7 @@ class NAC(ProbingDetector):
         return {n: self._bin((maps[n] * x).sum(2) / run.positions(n)) for n, x in slopes.items()}
 
     def _bin(self, products: Tensor) -> Tensor:
-        """By the log of a state's distance from the nearer of 0 and 1, which keeps its digits."""
+        """Each state's bin, from the log of its distance to 0 or 1, which is precise near both."""
         half, depth = self.bins // 2, logsigmoid(-self.steepness * products.abs()) + math.log(2)
         outwards = (half * depth / math.log(2 * _LEAST_STATE)).floor().clamp(0, half - 1)
         return torch.where(products >= 0, half + outwards, half - 1 - outwards).nan_to_num(0)

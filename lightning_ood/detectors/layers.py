@@ -33,7 +33,7 @@ class MultiMahalanobis(ProbingDetector):
     needs = ("views",)
 
     def __post_init__(self) -> None:
-        Mahalanobis(self.shrinkage, self.jitter)  # It checks them.
+        Mahalanobis(self.shrinkage, self.jitter)  # Validates the two options.
 
     def probe(self, run: "Pass") -> dict[str, Tensor]:
         return run.rows.views
@@ -56,7 +56,7 @@ class MultiMahalanobis(ProbingDetector):
 class Gram(ProbingDetector):
     """How far Gram matrices' row sums overshoot the predicted class's range (arXiv:1912.12510).
 
-    Each layer counts relative to the reference rows' mean overshoot, were each of them left out.
+    Each layer's overshoot is divided by its leave-one-out mean over the reference rows.
 
     Attributes:
         powers: The feature maps are raised to each power up to this one.
@@ -80,8 +80,8 @@ class Gram(ProbingDetector):
         return {name: in_tiles(maps) for name, maps in run.maps.items()}
 
     def _row_sums(self, maps: Tensor) -> Tensor:
-        """Those of `F F'` are `F` times its column sums, so no matrix is made."""
-        # At most 1 in size, as the tenth power of a large activation would overflow.
+        """The row sums of each power's Gram matrix `F F'`, as `F` times its column sums."""
+        # Scale the maps to at most 1, as the tenth power of a large activation would overflow.
         scale = torch.maximum(maps.amax((1, 2)), -maps.amin((1, 2))).clamp_min(1e-12)[:, None]
         maps, raised, each_power = maps / scale[..., None], torch.ones_like(maps), []
         for _ in range(self.powers):
@@ -96,9 +96,9 @@ class Gram(ProbingDetector):
         self.bounds, self.usual = {}, {}
         for name, part in extremes.parts.items():
             first, second = part.first, part.second.where(part.second.isfinite(), part.first)
-            # Left out, only the row that holds a record would have overshot.
+            # In leave-one-out, only the row with the extreme value overshoots, by its lead.
             self.usual[name] = float(_overshoot(first, second).sum()) / part.count or 1.0
-            # A class without rows has the range of all.
+            # A class without rows gets the range of all classes together.
             self.bounds[name] = first.where(first.isfinite(), first.amax(0))
 
     def score(self, rows: Rows) -> Tensor:
@@ -115,7 +115,7 @@ def _overshoot(values: Tensor, bounds: Tensor) -> Tensor:
 
 
 class RankFeat(ProbingDetector):
-    """The energy, after the last map has lost its top singular component (arXiv:2209.08590)."""
+    """The energy without the last feature map's top singular component (arXiv:2209.08590)."""
 
     name = "rankfeat"
     needs = ("logits", "maps", "other_maps")
@@ -135,9 +135,10 @@ class RankFeat(ProbingDetector):
 
 
 def _without_top_component(maps: Tensor) -> Tensor:
-    """Squaring the smaller Gram matrix over and over leaves the projector on its top vector.
+    """Subtract each map's top singular component.
 
-    That is several times faster than an SVD, and a row that is not finite spoils no other.
+    Repeatedly squaring the smaller Gram matrix gives the projector on the top singular vector. That
+    is several times faster than an SVD, and a row that is not finite spoils no other.
     """
     if maps.shape[1] < maps.shape[2]:
         return _without_top_component(maps.mT).mT

@@ -105,7 +105,7 @@ class KLMatching(Detector):
 
     name = "kl_matching"
     needs = ("softmax",)
-    least_spread = 1e-4  # It is a difference of terms near 1, and keeps their rounding.
+    least_spread = 1e-4  # The score is a difference of terms near 1, with their rounding error.
 
     def statistics(self) -> dict[str, Statistic]:
         return {"moments": Moments("probabilities", by="predicted")}

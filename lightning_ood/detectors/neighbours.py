@@ -31,7 +31,7 @@ class BankDetector(Detector):
 
 
 class _Searching(BankDetector):
-    """A detector that looks up each row's `k` best points."""
+    """A detector that searches the bank for each row's `k` best matches."""
 
     k: int
     sketch: Sequence[Tensor] = ()
@@ -45,10 +45,10 @@ class KNN(InSpan, _Searching):
     """The distance to the `k`-th nearest reference row (arXiv:2204.06507).
 
     Attributes:
-        k: With fewer rows than this in the bank, the farthest is used.
-        normalize: Compare features at unit length, which they are given after any whitening.
-        whiten: Measure in the bank's covariance, so that neither the columns' units nor their
-            correlations matter. It suits tables.
+        k: Which neighbour to use. If the bank has fewer rows than this, the farthest is used.
+        normalize: Scale the features to unit length, after any whitening.
+        whiten: Whiten by the bank's covariance, so that neither the columns' units nor their
+            correlations matter. This suits tabular data.
         shrinkage: How far whitening first moves the columns' correlations towards zero.
     """
 
@@ -58,7 +58,7 @@ class KNN(InSpan, _Searching):
     shrinkage: float = 1e-3
 
     bulk = ("points",)
-    ids = None  # Of the points, in the reference data, if they came with any.
+    ids = None  # Each point's index in the reference data, if the rows came with ids.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +70,7 @@ class KNN(InSpan, _Searching):
 
     @property
     def least_spread(self) -> float:
-        """A reference of near copies, such as video frames, lies at no distance from itself."""
+        """2% of the points' median length, as near copies like video frames all score about 0."""
         return 0.02 * float((-2 * self.half_norms).median().sqrt())
 
     def fit(self, bank: FeatureBank) -> None:
@@ -88,10 +88,10 @@ class KNN(InSpan, _Searching):
         self.sketch = self.index.best_sketch(self.k)
 
     def _whiten_points(self) -> None:
-        """With each column standardised first, so that shrinkage treats them all alike."""
+        """Whiten the points, standardising each column first so that shrinkage treats all alike."""
         points, sizes = self.points.double(), self.centre.double().abs()
         scales = (points - points.mean(0)).square_().mean(0).sqrt()
-        # A constant column has no scale of its own, and any clear change in it is unheard of.
+        # A constant column gets a tiny scale, so that any clear change in it scores high.
         scales = scales.where(scales > 1e-6 * sizes, 1e-3 * sizes.clamp_min(1))
         points = points / scales
         self.axes = span(points)
@@ -108,7 +108,7 @@ class KNN(InSpan, _Searching):
     def score(self, rows: Rows) -> Tensor:
         queries, missed = self._queries(self._centred(rows))
         kth = self.index.search(queries, self.k)[1][:, -1]
-        # The products only choose the point. Subtracting it keeps the digits that they cancel.
+        # Inner products lose digits, so they only choose the point. Subtracting gives the distance.
         within = torch.linalg.vector_norm(queries - self.points[kth], dim=1)
         return within if self.axes is None else (within.square() + self.outside * missed).sqrt()
 
@@ -117,9 +117,9 @@ class KNN(InSpan, _Searching):
         return self.index.search(self._queries(self._centred(rows))[0], 1)[1][:, 0]
 
     def blame(self, rows: Rows) -> Tensor:
-        """`[N, D]`: how much nearer, squared, a change of that column alone could bring the row.
+        """`[N, D]`: how far changing each column alone could cut the row's squared distance.
 
-        That is to the bank's mean, as the nearest point is often one that is odd in the same way.
+        That distance is to the bank's mean, as the nearest point is often odd in the same way.
         """
         centred = self._centred(rows)
         steps, missed = self._queries(torch.eye(centred.shape[1]).to(centred))
@@ -135,7 +135,7 @@ class KNN(InSpan, _Searching):
         ) - self.centre
 
     def _queries(self, centred: Tensor) -> tuple[Tensor, Tensor | float]:
-        """In the points' coordinates, and the squared length of what those miss."""
+        """The rows in the points' coordinates, and their squared length outside the `axes`."""
         queries, missed = split(centred if self.axes is None else centred / self.scales, self.axes)
         queries = inner_packed(queries, self.whitening) if self.whiten else queries
         if not (self.whiten and self.normalize):

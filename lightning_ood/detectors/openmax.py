@@ -11,11 +11,11 @@ from lightning_ood.rows import Rows
 from lightning_ood.statistics import FeatureBank, Statistic
 from lightning_ood.statistics.sampling import keyed
 
-_TRANSLATION = 10_000  # The paper's library moves each tail to start here.
+_TRANSLATION = 10_000  # The paper's library shifts each tail of distances to start at this value.
 
 
 class _LabelledLogits(FeatureBank):
-    """Each kept row is its label, and then its logits."""
+    """A bank whose rows hold the label in column 0, followed by the logits."""
 
     @property
     def needs_logits(self) -> bool:
@@ -28,13 +28,14 @@ class _LabelledLogits(FeatureBank):
 
 @dataclass(eq=False)
 class OpenMax(BankDetector):
-    """The probability of a further class, made of the top logits' shares (arXiv:1511.06233).
+    """The probability of an extra, unknown class (arXiv:1511.06233).
 
-    A logit's share grows with the logits' distance from its class's mean, under a Weibull.
+    Each top logit gives up a share to that class. The share grows with the distance between the
+    row's logits and the mean logits of that logit's class, by a Weibull distribution.
 
     Attributes:
         tail: How many of each class's largest distances its Weibull is fitted to.
-        top: How many logits give a share.
+        top: How many of the largest logits give up a share.
     """
 
     tail: int = 25
@@ -69,7 +70,7 @@ class OpenMax(BankDetector):
         tails = distances[((counts.cumsum(0) - counts)[:, None] + places) * is_real]
         self.starts = tails.where(is_real, torch.inf).amin(1).where(counts > 0, 0)
         self.shapes, log_scales = _weibull(_translated_log(tails, self.starts[:, None]), is_real)
-        # Every row lies beyond a class that has none.
+        # For a class without rows, these values make every distance count as extreme.
         self.shapes, self.log_scales = (
             self.shapes.where(counts > 0, 1e3),
             log_scales.where(counts > 0, -1),
@@ -87,16 +88,16 @@ class OpenMax(BankDetector):
 
 
 def _translated_log(distances: Tensor, starts: Tensor) -> Tensor:
-    """The log of the translated distances less a constant, with the digits that tell them apart."""
+    """`log(translated distance / _TRANSLATION)`, in float64 so that close distances stay apart."""
     ratios = ((distances - starts).double() / _TRANSLATION).clamp_min(-0.5)
     return (1 + ratios).log().to(distances)
 
 
 def _weibull(logs: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor]:
-    """The likeliest shape and log scale for each row of a sample's logs, by bisection."""
+    """The maximum-likelihood shape and log scale for each row of log samples, by bisection."""
     counts = is_real.sum(1)
     means = (logs * is_real).sum(1) / counts
-    low, high = torch.zeros_like(means), torch.full_like(means, 18.0)  # Of the shape's log.
+    low, high = torch.zeros_like(means), torch.full_like(means, 18.0)  # Bounds on log(shape).
     for _ in range(40):
         shapes = ((low + high) / 2).exp()
         tilted = (shapes[:, None] * logs).where(is_real, -torch.inf)

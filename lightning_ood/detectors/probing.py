@@ -19,19 +19,20 @@ OF_THE_MODEL = frozenset({"input", "views", "maps", "other_maps", "gradients"})
 
 @dataclass(eq=False, kw_only=True)
 class ProbingDetector(Detector):
-    """A detector whose `probe` runs with each batch and yields the view that it is fitted on.
+    """A detector whose `probe` runs on each batch, and yields the view that it fits and scores.
 
-    Its `needs` may also name the model's `input`, the pooled `views` or the whole `maps` of its
-    layers, passes with `other_maps`, and `gradients`. The pass keeps only what some probe needs.
+    Its `needs` may also name the model's `input`, its layers' pooled `views` or whole `maps`,
+    `other_maps` (further passes with maps replaced), and `gradients`. The shared forward pass keeps
+    only what some probe needs.
 
     Attributes:
-        layers: Submodules' names. By default a few stages over the model's depth.
+        layers: The names of the submodules to read. By default a few stages spread over the model.
     """
 
     layers: list[str] | None = None
 
     def choose_layers(self, stages: list[str], maps: list[str]) -> list[str]:
-        """Its default `layers`, of the usual `stages` or of all `maps` in the order they ran."""
+        """Choose the default `layers`, from the usual `stages` or from all `maps` in run order."""
         if not {"views", "maps"} & set(self.needs):
             return []
         if not stages:
@@ -43,20 +44,20 @@ class ProbingDetector(Detector):
 
     @abstractmethod
     def probe(self, run: "Pass") -> Tensor | Mapping[str, Tensor]:
-        """`[N]` or `[N, width]`, which statistics and `score` then get as `rows.features`.
+        """Return `[N]` or `[N, width]`, which statistics and `score` then get as `rows.features`.
 
-        The tensors of a dict come as `rows.views` instead, beside the model's own features. It also
-        runs before the fit, so it may read only the options. It must run the model equally often
-        for every batch.
+        The tensors of a returned dict become `rows.views` instead, beside the model's own features.
+        A probe also runs before the fit, so it may read only the detector's options. It must run
+        the model equally often for every batch.
         """
 
     def score(self, rows: Rows) -> Tensor:
-        """By default the probe's own result."""
+        """By default, the score is the first column of the probe's result."""
         return rows.features[:, 0]
 
 
 class ExtraScore(Detector):
-    """Stands for one of the user's `extra_scores`, whose function no suite holds."""
+    """The suite's stand-in for one of the user's `extra_scores`. It does not hold the function."""
 
     def score(self, rows: Rows) -> Tensor:
         return rows.features[:, 0]

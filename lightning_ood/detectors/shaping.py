@@ -101,13 +101,13 @@ class _ByTopActivations(Detector):
 
 
 def share_ratio(features: Tensor, top: Tensor) -> Tensor:
-    """The total over the kept sum, as a column. Limited, so that its exponential is finite."""
+    """`[N, 1]`, the sum of all features over the sum of `top`, clamped to keep its `exp` finite."""
     kept = top.sum(1, keepdim=True)
     return torch.where(kept > 0, features.sum(1, keepdim=True) / kept, 1).clamp(-40, 40)
 
 
 def scaled_energy(rows: Rows, bias: Tensor, ratio: Tensor) -> Tensor:
-    """The energy, were the features multiplied by `exp(ratio)`."""
+    """The energy that the rows would have if their features were multiplied by `exp(ratio)`."""
     return rows.task.energy((rows.logits - bias) * ratio.exp() + bias)
 
 

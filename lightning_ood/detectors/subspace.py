@@ -1,4 +1,4 @@
-"""Detectors from the directions in which the reference features hardly vary."""
+"""Detectors that use the directions in which the reference features hardly vary."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,8 @@ class Residual(InSpan, Detector):
     """The features' length outside their principal subspace (arXiv:2203.10807).
 
     Attributes:
-        dimensions: Of that subspace. By default half the features, or half the rows if fewer.
+        dimensions: The size of that subspace. By default half the features, or half the rows if
+            those are fewer.
     """
 
     dimensions: int | None = None
@@ -44,7 +45,7 @@ class Residual(InSpan, Detector):
 
     @property
     def least_spread(self) -> float:
-        """Features that fill only the principal subspace leave nothing but rounding outside it."""
+        """A floor above rounding error, which is all that low-rank features leave as a residual."""
         return 100 * self.rounding
 
     def __post_init__(self) -> None:
@@ -62,7 +63,7 @@ class Residual(InSpan, Detector):
         self.origin = -_least_squares(head.weight.double(), head.bias.double())
         self.axes, shifted = moments.about(self.origin)
         rising = torch.linalg.eigh(_second_moment(shifted)).eigenvectors
-        # More dimensions than rows take in the rows' whole span, and no arbitrary others.
+        # If `dimensions` exceeds the rows, the subspace is their span, with no arbitrary axes.
         self.minor_axes = rising[:, : -dimensions or None].T.contiguous()
         self.rounding = 1e-6 * float(shifted.mean.norm())
 
@@ -91,7 +92,7 @@ class ViM(Residual):
         super().fit(moments, head)
         features = bank.features()
         residual = self._residual(features).mean().clamp_min(1e-6 * length(features).mean())
-        # With negative logits the paper's ratio would turn the residual's direction round.
+        # With negative logits the paper's ratio would flip the residual's sign, hence the `abs`.
         self.alpha = head(features).amax(1).mean().abs() / residual
         self.rounding *= float(self.alpha)
 
@@ -110,7 +111,7 @@ class PNML(Detector):
     def fit(self, moments: Moments, head: Head) -> None:
         self.weight, self.bias = head
         span, within = moments.about(torch.zeros_like(moments.mean))
-        # The pseudo-inverse, without the directions that float32 cannot tell from empty ones.
+        # The pseudo-inverse, without the directions whose variance is within float32's rounding.
         spread, axes = torch.linalg.eigh(_second_moment(within) * moments.counts.sum())
         kept = spread > len(moments.mean) * torch.finfo(torch.float32).eps * spread[-1]
         whitening = (axes[:, kept] * spread[kept].rsqrt()).T.contiguous()
