@@ -25,13 +25,13 @@ State = dict[str, list[Tensor]]
 class MergingMetric(Metric):
     """A Metric whose updates, `forward`, `merge_state` and sync are all one `_merge` of states.
 
-    A state is lists of tensors that are replaced but never changed. So it survives inference
-    mode, can be shared within a `MetricCollection`, and may be empty on any rank.
+    A state is a dict of lists of tensors, which are replaced but never changed in place. So it
+    survives inference mode, can be shared within a `MetricCollection`, and may be empty on a rank.
 
     Args:
-        names: The lists of the state.
-        options: Whatever decides what goes into the state. Only Metrics that agree in this can
-            merge, or share their state in a `MetricCollection`.
+        names: The names of the lists in the state.
+        options: The settings that decide what goes into the state. Only Metrics with equal options
+            can merge, or share their state in a `MetricCollection`.
     """
 
     is_differentiable = False
@@ -67,7 +67,7 @@ class MergingMetric(Metric):
 
     @contextmanager
     def _updating(self) -> Iterator[State]:
-        """Yields a state to fill from a batch. If the block raises, nothing changes."""
+        """Yield an empty state to fill from a batch, and merge it in unless the block raises."""
         batch = self._empty()
         with exact(), postponing(self._verdicts):
             yield batch
@@ -120,11 +120,11 @@ class MergingMetric(Metric):
         vars(self).update(self._merge(moved(self._state, self.device), theirs))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        """How `Running` adds each batch of its window."""
+        """Merge a batch's state. The `Running` wrapper calls this for each batch it holds."""
         self._absorb(incoming_state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """`BootStrapper` tells its copies of a Metric nothing, so they look who is making them."""
+        """Note whether `BootStrapper` is making this copy. Only the call stack shows that."""
         super().__setstate__(state)
         for frame, _ in walk_stack(currentframe()):
             if frame.f_code is BootStrapper.__init__.__code__:

@@ -21,9 +21,9 @@ class Credibility(MergingMetric):
     """The CREDS of the test rows against the reference rows, from streamed per-class moments.
 
     Args:
-        feature_importance: Non-negative weights; uniform by default.
-        kl: `"forward"` is the paper's equations, and `"reverse"` its tables.
-        profile: A fitted reference, with its weights and direction, instead of reference rows.
+        feature_importance: The features' non-negative weights; uniform by default.
+        kl: The KL's direction. `"forward"` matches the paper's equations, `"reverse"` its tables.
+        profile: A fitted profile to use instead of reference rows, with its weights and direction.
         reset_reference: Let `reset` forget the reference rows too.
 
     Examples:
@@ -91,7 +91,7 @@ class Credibility(MergingMetric):
             vars(self).update(kept)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        # A reference that outlives `reset` is here already, and in every batch of the window.
+        # Unless `reset` clears it, the reference is already here, and each batch holds it again.
         again = {} if self.reset_reference else _reference_of(self._empty())
         super()._reduce_states(incoming_state | again)
 
@@ -107,7 +107,7 @@ class Credibility(MergingMetric):
                 joined(first[f"{side}{part}"], second[f"{side}{part}"]) for part in ("_x", "_y")
             )
             state |= {side: first[side] or second[side], f"{side}_x": x, f"{side}_y": y}
-            # Folding costs a copy of the moments, and on a GPU a stall, so it waits for more rows.
+            # Folding rows into the moments costs a copy, and a sync on a GPU, so wait for enough.
             classes = len(state[side][0]) if state[side] else 0
             due = x and sum(map(len, x)) >= (classes if x[0].is_cpu else BLOCK)
             if due or (first[side] and second[side]):
@@ -140,7 +140,7 @@ class Credibility(MergingMetric):
         return self._result(state).score.overall
 
     def _evaluate_batch(self, batch: State, earlier: State) -> Tensor:
-        """NaN where a batch alone has no score: reference rows, or no class with two rows."""
+        """The batch's score. NaN for reference rows, or if no class has two rows in the batch."""
         if not (self._marginals(batch, "test").counts >= 2).any():
             return torch.tensor(torch.nan, dtype=torch.float64, device=self.device)
         return self._evaluate(batch | _reference_of(earlier))

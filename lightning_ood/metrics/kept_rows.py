@@ -51,7 +51,7 @@ class RowMetric(MergingMetric):
 
 
 def joined(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
-    """Small chunks join as a binary counter carries, so the list stays short at linear cost."""
+    """Join two lists of chunks. Small ones merge like binary carries, to keep the list short."""
     chunks = first + second
     while len(chunks) > 1 and len(chunks[-2]) <= len(chunks[-1]) < _CHUNK:
         chunks[-2:] = [torch.cat(chunks[-2:])]

@@ -37,14 +37,14 @@ class MeanOverRows(MergingMetric):
 
 
 class _Derived(Generic[T]):
-    """What was last derived from an argument that usually stays the same from batch to batch."""
+    """Caches the value derived from an argument that usually stays the same between batches."""
 
     def __init__(self) -> None:
         self._last: tuple[Any, int | None, Tensor, T] | None = None
 
     def __call__(self, argument: Array, name: str, derive: Callable[[Tensor], T]) -> T:
         tensor = as_float(argument, name)
-        # On a GPU, comparing values would stall it, so a tensor's count of in-place changes serves.
+        # On a GPU, comparing values would force a sync, so check the version counter first.
         counted = isinstance(argument, Tensor) and not (argument.is_cpu or argument.is_inference())
         version = changes_to(argument) if counted else None  # type: ignore[arg-type]
         if self._last is not None:

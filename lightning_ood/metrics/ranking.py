@@ -13,7 +13,7 @@ from lightning_ood.metrics.kept_rows import RowMetric, whole
 
 
 class RankingMetric(RowMetric):
-    """Within a `MetricCollection`, these share their rows and one sort."""
+    """The base of the ranking Metrics, which share rows and one sort in a `MetricCollection`."""
 
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
@@ -25,14 +25,14 @@ class RankingMetric(RowMetric):
         self.bounded = bounded
 
     def update(self, scores: Array, is_ood: Array, ids: Array | None = None) -> None:
-        """Add rows. With `ids`, one integer a row, a sampler's repeats count once."""
+        """Add rows. With `ids`, one integer a row, rows that a sampler repeats count once."""
         if self.bounded and ids is not None:
             raise ValueError("`bounded=True` keeps no rows, so it cannot drop repeats by `ids`.")
         with self._updating() as batch:
             self._keep(batch, *labelled_scores(scores, is_ood), ids)
 
     def error_bound(self) -> Tensor:
-        """How far binning can have moved the AUROC: half the pairs that share a bin."""
+        """A bound on the AUROC's error from binning: half the share of ID-OOD pairs in one bin."""
         with self.sync_context(should_sync=self.sync_on_compute):
             return self._ranking(self._state).tied_pairs() / 2 * self.bounded
 

@@ -17,7 +17,7 @@ class SelectiveMetric(RowMetric):
         super().__init__("selective", **kwargs)
 
     def update(self, scores: Array, loss: Array, ids: Array | None = None) -> None:
-        """Add rows. With `ids`, one integer a row, a sampler's repeats count once."""
+        """Add rows. With `ids`, one integer a row, rows that a sampler repeats count once."""
         with self._updating() as batch:
             self._keep(batch, *selective.scored_losses(scores, loss), ids)
 
@@ -74,7 +74,7 @@ class RejectionPolicy(SelectiveMetric):
         return selective.rejection_policy(scores, loss, **self.target)
 
     def _evaluate_batch(self, batch: State, earlier: State) -> selective.Rejection:
-        """One batch may be too small to show that any row can be kept, which is no mistake."""
+        """The batch's policy. A batch too small to certify the risk keeps no row, without error."""
         try:
             return self._evaluate(batch)
         except TooFewRowsError:
