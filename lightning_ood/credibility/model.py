@@ -11,7 +11,7 @@ from lightning_ood.functional.credibility import Direction, Gaussians
 from lightning_ood.functional.numerics import tiles
 
 FLOOR = 1e-3
-"""The least deviation, in units of the feature's overall deviation."""
+"""The smallest standard deviation allowed, in units of the feature's overall deviation."""
 
 
 class ByClass(NamedTuple):
@@ -23,16 +23,16 @@ class ByClass(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """The standardised training Gaussians, `[classes, features]`, and how to weigh them."""
+    """The standardised training Gaussians, `[classes, features]`, and their weights."""
 
     direction: Direction
     train: Gaussians
     importance: Tensor
     shares: Tensor
-    """Of each class. They sum to 1."""
+    """Each class's share of the training rows. The shares sum to 1."""
 
     def over_features(self, cells: Callable[[slice], Tensor], cost: int = 1) -> Tensor:
-        """The weighted sum of `cells(some classes)`, a few classes at a time to stay in cache."""
+        """Sum `cells(class slice)` over features by importance, in tiles that fit the CPU cache."""
         parts = tiles(len(self.shares), cost * len(self.importance), budget=2**17)
         return torch.cat([cells(part) @ self.importance for part in parts])
 

@@ -95,7 +95,7 @@ def as_importance(importance: Any, names: Sequence[str] | None, width: int) -> T
 
 
 def positions_of(found: Sequence[str], names: Sequence[str], argument: str) -> list[int]:
-    """Where each of the reference's `names` stands among the `found` ones."""
+    """The index in `found` of each of the reference's `names`."""
     if list(found) == list(names):
         return list(range(len(names)))
     places = {name: place for place, name in enumerate(found)}

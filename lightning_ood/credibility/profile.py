@@ -1,4 +1,4 @@
-"""What the training data alone tells of a model's credibility."""
+"""The credibility profile: what can be computed from the training data alone."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_EXACT_MOMENTS = 2**19
-"""Past this, they would be most of a saved suite. Abridging moves a score by under 1e-4."""
+"""Larger tables are saved abridged, or they would dominate the file. Scores move by under 1e-4."""
 
 
 class CredibilityProfile:
@@ -88,11 +88,12 @@ class CredibilityProfile:
             y: Classes, as numbers or text. Without them all rows are one class.
             feature_importance: Non-negative weights, `"uniform"`, or `"head"`: each feature's mean
                 absolute head weight times its deviation. By default `"head"` if there is one.
-            kl: `"forward"` is the paper's equations, and `"reverse"` its tables.
+            kl: The KL's direction: `"forward"` as in the paper's equations, or `"reverse"` as in
+                its tables.
             head: The model's final `nn.Linear`, or its `(weight, bias)`.
             feature_groups: Lists of features to score jointly, by the multivariate KL.
-            feature_names: For results and plots.
-            class_names: Likewise: one for each class, or a mapping from class numbers.
+            feature_names: The features' names in results and plots.
+            class_names: The classes' names: one for each class, or a mapping from class numbers.
         """
         feature_names = naming.columns_of(x) if feature_names is None else list(feature_names)
         table = naming.as_table(x)
@@ -106,7 +107,7 @@ class CredibilityProfile:
     def reweighted(
         self, feature_importance: Any = None, kl: KL | None = None
     ) -> "CredibilityProfile":
-        """The same reference with other weights, or in the other direction."""
+        """A profile of the same training data with other feature weights or KL direction."""
         if feature_importance is None and kl in (None, self.kl):
             return self
         importance = self.importance if feature_importance is None else feature_importance
@@ -135,7 +136,7 @@ class CredibilityProfile:
 
     @exact()
     def compare(self, test: Marginals) -> CredibilityResult:
-        """As `evaluate`, from statistics that were streamed."""
+        """Like `evaluate`, but from the test set's streamed moments instead of its rows."""
         if _is_unlabelled(test):
             whole = self.reference.as_one_class()
             pooled = CredibilityProfile(whole, self.importance, self.kl, None, self.feature_names)
@@ -169,7 +170,7 @@ class CredibilityProfile:
 
     @exact()
     def vus(self, mean_max: float = 5, std_max: float = 5) -> ByClass:
-        """The volume under the heat map, for means within `±mean_max`, deviations to `std_max`."""
+        """The volume under the surface (VUS) of `heatmap`, within `±mean_max` and `std_max`."""
         require_positive(mean_max, "mean_max")
         require_positive(std_max, "std_max")
         model = self.model
@@ -183,7 +184,7 @@ class CredibilityProfile:
     def heatmap(
         self, mean_max: float = 5, std_max: float = 5, points: int = 61, classes: Any = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The credibility if every feature had the same mean and deviation.
+        """The credibility over a grid of test means and deviations, each given to every feature.
 
         Returns:
             The means, the deviations, and `[classes, deviations, means]` credibilities.
@@ -206,7 +207,7 @@ class CredibilityProfile:
     def plot_heatmap(
         self, mean_max: float = 5, std_max: float = 5, classes: Any = None
     ) -> "Figure":
-        """Heat maps of `classes`: by default all, or of many the ten of lowest and highest VUS."""
+        """Plot `heatmap` for `classes`: by default all, or the five lowest and highest in VUS."""
         from lightning_ood.plots.credibility import choose_classes, heatmaps_figure
 
         volumes = self.vus(mean_max, std_max)
@@ -218,7 +219,7 @@ class CredibilityProfile:
         )
 
     def positions(self, classes: Sequence[int | str]) -> list[int]:
-        """Where these class numbers or names stand in `per_class` results."""
+        """The indices of these class numbers or names in `per_class` results."""
         numbers = [str(number) for number in self.classes.tolist()]
         places = []
         for each in classes:
@@ -269,9 +270,10 @@ class CredibilityProfile:
         return Gaussians(mean, (marginals.variances.sqrt() / scale).clamp_min(FLOOR))
 
     def _scale_beside(self, test: Marginals) -> Tensor:
-        """The training scale. A constant feature has none, so it takes the test set's.
+        """Each feature's training scale or, for a feature constant in training, its test set scale.
 
-        If that is only float32's rounding, the scale is infinite, and the sets count as equal.
+        If the test values differ from the constant only by float32 rounding, the scale is infinite,
+        so that the two sets count as equal.
         """
         centre, scale = self.centre.to(test.counts), self.scale.to(test.counts)
         squares = test.counts @ (test.variances + (test.means - centre) ** 2) / test.counts.sum()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Curve(NamedTuple):
-    """Credibility at each of `points`."""
+    """The credibility at each of `points`, overall and for each class."""
 
     points: Tensor
     overall: Tensor
@@ -30,16 +30,16 @@ class Curve(NamedTuple):
 class CredibilityResult:
     """The CREDS of one test set. Classes with fewer than two test rows are left out of it.
 
-    Curves, areas and maxima give every feature the same test mean, or the same deviation, in
-    standardised units, and keep the other as observed. They treat each feature on its own.
+    Curves, areas and maxima give every feature the same test mean, keeping its observed deviation,
+    or the reverse. They use standardised units, and treat each feature on its own.
 
     Attributes:
-        score: `C` and `C_j`.
-        per_feature: `C_k`.
-        matrix: `C_kj`, as `[features, classes]`.
-        classes: The class numbers that it covers, in the order of every `per_class`.
-        class_names: Their names.
-        coverage: Their share of the training rows.
+        score: The overall credibility `C`, and each class's `C_j`.
+        per_feature: Each feature's credibility `C_k`.
+        matrix: `[features, classes]`, the credibility `C_kj` of each feature in each class.
+        classes: The numbers of the scored classes, in the order of every `per_class`.
+        class_names: The names of those classes.
+        coverage: The share of the training rows that belong to those classes.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class CredibilityResult:
 
     @cached_property
     def baseline(self) -> Tensor:
-        """What ID data of the same class sizes would score. Small sets score well below 1."""
+        """The expected score of ID data with these class sizes. Small sets score well below 1."""
         reference, model = self._profile.reference, self._model
         kurtoses = reference.kurtoses[self._index].to(self._counts).nan_to_num(3)
         # The training moments are estimates too, which adds to the noise in the comparison.
@@ -85,11 +85,11 @@ class CredibilityResult:
         return model.by_class(model.over_features(expected)).overall
 
     def worst_features(self, count: int = 10) -> dict[str, float]:
-        """The features that cost the score most, with what each costs it."""
+        """The features that lower the score most, by name, with how much each lowers it."""
         return _largest(self._model.importance * (1 - self.per_feature), self.feature_names, count)
 
     def worst_classes(self, count: int = 10) -> dict[str, float]:
-        """The classes that cost the score most, with what each costs it."""
+        """The classes that lower the score most, by name, with how much each lowers it."""
         return _largest(self._model.shares * (1 - self.score.per_class), self.class_names, count)
 
     def curve_mean(self, eps: float = 5, points: int = 201) -> Curve:
@@ -128,7 +128,7 @@ class CredibilityResult:
         """Each class's highest point on `curve_std`, to within 1e-7."""
         require_positive(eps, "eps")
         model = self._model
-        # Over the log of the deviation every term has the same shape, and bends by at most 3.
+        # In the log of the deviation every term has the same shape, whose `bend` is at most 3.
         peaks = model.direction.best_std(model.train, self._observed.mean).log()
         bend = peaks.new_tensor(3).expand_as(peaks)
 
@@ -139,7 +139,7 @@ class CredibilityResult:
         return model.by_class(highest_peaks(terms, peaks, bend, *bounds))
 
     def plot_curves(self, eps: float = 5) -> "Figure":
-        """Both curves, for all classes or, of many, the ten with the lowest and highest scores."""
+        """Plot both curves for each class or, of over ten, for the five worst and five best."""
         from lightning_ood.plots.credibility import choose_classes, curves_figure
 
         rows = choose_classes(self.score.per_class)
@@ -153,12 +153,13 @@ class CredibilityResult:
         return curves_figure(curves, names, len(self.classes), float(self.score.overall))
 
     def plot_features(self, count: int = 15) -> "Figure":
-        """The features and classes that cost the score most."""
+        """Plot the features and classes that lower the score most."""
         from lightning_ood.plots.credibility import losses_figure
 
         return losses_figure(self.worst_features(count), self.worst_classes(count))
 
     def _cells(self, index: Tensor | slice, points: Tensor, over_mean: bool) -> Tensor:
+        """Each feature's credibility, with `points` as its test mean or else as its deviation."""
         train, observed = self._model.train.rows(index), self._observed
         if over_mean:
             return self._model.direction.credibility(train, points, observed.std[index])
