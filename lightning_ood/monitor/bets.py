@@ -1,6 +1,6 @@
 """The changes that the monitor bets on.
 
-P-values are cut into equal cells, one for each value that a calibration set can give.
+P-values are binned into equal cells, one for each value that a calibration set can give.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ CHANGES = (
     *((0.1, shift) for shift in (2.0, 3.5)),
     *((share, 3.5) for share in (0.03, 0.01)),
 )
-"""What share of the rows moves, and by how many deviations of a normal score."""
+"""Each change as (share of rows that move, shift in standard deviations of a normal score)."""
 
 
 def cells_of(p_values: np.ndarray, cells: int) -> np.ndarray:
@@ -30,5 +30,5 @@ def payoffs(cells: int) -> np.ndarray:
 
 
 def normal_scores(cells: int) -> np.ndarray:
-    """Of the middle of each cell."""
+    """The standard normal quantile at the middle of each cell."""
     return ndtri((torch.arange(cells, dtype=torch.float64) + 0.5) / cells).numpy()

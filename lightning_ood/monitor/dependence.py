@@ -13,11 +13,11 @@ AT_FIRST = 8.0
 
 
 def stream_dependence(recent: np.ndarray, lowest: float, rows: int, expected: float) -> float:
-    """From the normal scores of the `recent` ones among a stream's `rows`.
+    """Estimate a stream's dependence from its latest rows.
 
     Args:
-        recent: In their order.
-        lowest: The score of a row that lies beyond all calibration rows.
+        recent: The normal scores of the latest rows' p-values, in stream order.
+        lowest: The normal score of a row that lies beyond all calibration rows.
         rows: The length of the whole stream.
         expected: The dependence of the calibration rows.
     """
@@ -28,9 +28,9 @@ def stream_dependence(recent: np.ndarray, lowest: float, rows: int, expected: fl
 
 
 def _from_steps(scores: np.ndarray, lowest: float) -> float:
-    """That of an AR(1) process with steps as small as these, which a few rows already show.
+    """The correlation time of an AR(1) process with steps this small. A few rows suffice.
 
-    Several lags are tried, as a stream may take turns among its sources.
+    Several lags are tried, as a stream may interleave several sources.
     """
     times = [1.0]
     for lag in range(1, min(len(scores) // 4, 8) + 1):
@@ -44,7 +44,7 @@ def _from_steps(scores: np.ndarray, lowest: float) -> float:
 def _slowness_of_rare_rows(scores: np.ndarray) -> float:
     """How much longer the stream lingers among its small p-values than overall.
 
-    It is those that raise alarms, and a distance has twice the memory far out as on average.
+    Small p-values raise the alarms, and a distance has twice its average memory far out.
     """
     squares, levels = np.diff(scores) ** 2, scores[1:] + scores[:-1]
     return float(
@@ -55,7 +55,7 @@ def _slowness_of_rare_rows(scores: np.ndarray) -> float:
 def _correlation_time(scores: np.ndarray) -> float:
     """The sum of the autocorrelations over the lags that stand out from noise, with a margin."""
     count = len(scores)
-    # A lasting change must not pass for a long memory, so each side of it is centred on its own.
+    # A lasting change must not pass for a long memory, so centre each side of it separately.
     levelled = centred_between(scores, [likeliest_change(scores)])
     covariances = autocovariances(levelled)[: count // 4 + 1]
     if covariances[0] < 1e-9:

@@ -32,6 +32,11 @@ _for_each_bet = partial(np.full, len(bets.CHANGES))
 
 @dataclass
 class _State:
+    """A monitor's state. The first five arrays have one entry for each bet.
+
+    A stretch is a run of rows over which `dependence` is held fixed.
+    """
+
     dependence: float
     rows: int = 0
     stretch_end: int = 8
@@ -43,14 +48,14 @@ class _State:
     wealth: np.ndarray = field(default_factory=lambda: _for_each_bet(0.0))
     """The log of what a unit staked at the start of this stretch has become."""
     stakes: np.ndarray = field(default_factory=lambda: _for_each_bet(-np.inf))
-    """The log of the sum of `1 / wealth` before each row, when one more unit was staked."""
+    """The log of the sum of `exp(-wealth)` before each row, when one more unit was staked."""
     trough: np.ndarray = field(default_factory=lambda: _for_each_bet(0.0))
     trough_at: np.ndarray = field(default_factory=lambda: _for_each_bet(0, np.int64))
-    """The least `wealth` so far, and the row that followed it."""
+    """`trough` is the least `wealth` so far, and `trough_at` the row that followed it."""
 
     cells: np.ndarray = field(default_factory=lambda: np.zeros(_RECENT, np.uint16))
     evidence: np.ndarray = field(default_factory=lambda: np.zeros(_RECENT, np.float16))
-    """Both are rings, with row `i` at `i % _RECENT`."""
+    """Ring buffers of the latest rows' cells and log evidence, with row `i` at `i % _RECENT`."""
 
 
 class DriftMonitor:
@@ -113,7 +118,7 @@ class DriftMonitor:
 
     @property
     def alarmed(self) -> bool:
-        """Whether it has alarmed. An alarm stands until `reset`."""
+        """Whether the monitor has alarmed. An alarm stands until `reset`."""
         return self._state.alarmed_at is not None
 
     @property
@@ -123,7 +128,7 @@ class DriftMonitor:
 
     @property
     def change_began_at(self) -> int | None:
-        """After an alarm, the row that most likely was the first of the change."""
+        """The most likely first row of the change, or None before an alarm."""
         state = self._state
         return (
             int(state.trough_at[(state.wealth + state.stakes).argmax()]) if self.alarmed else None
@@ -131,7 +136,7 @@ class DriftMonitor:
 
     @property
     def dependence(self) -> float:
-        """How many rows it now counts as one independent row. Delays grow in proportion."""
+        """How many rows currently count as one independent row. Alarm delays grow in proportion."""
         return self._state.dependence
 
     def update(self, p_values: Array) -> bool:
@@ -152,11 +157,11 @@ class DriftMonitor:
         self._state = _State(max(AT_FIRST, self._calibration_dependence))
 
     def state_dict(self) -> dict[str, Any]:
-        """Numbers and strings of a fixed size, for `json` or `torch.save`."""
+        """The state as numbers and strings of a fixed size, for `json` or `torch.save`."""
         return self._identity() | {name: _packed(each) for name, each in vars(self._state).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on where a monitor with the same suite and setting stopped."""
+        """Resume from the `state_dict` of a monitor with the same suite and false-alarm setting."""
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(f"This is not a DriftMonitor's state: it lacks {sorted(missing)}.")
         for name, own in self._identity().items():
@@ -169,7 +174,7 @@ class DriftMonitor:
         self._state = _State(**{name: _unpacked(state_dict[name], like) for name, like in likes})
 
     def plot(self) -> "Figure":
-        """The p-values and the evidence of the latest 8,192 rows, or of those up to the alarm."""
+        """Plot the p-values and evidence of the latest 8,192 rows, ending at any alarm."""
         from lightning_ood.plots.stream import stream_figure
 
         rows = self._recent_rows()
@@ -193,16 +198,17 @@ class DriftMonitor:
         return np.arange(max(end - _RECENT, 0), end)
 
     def _bet_on(self, cells: np.ndarray) -> None:
-        """Shiryaev-Roberts, `R = (R + 1) e`, for each bet, up to the first alarm among these rows.
+        """Update each bet's Shiryaev-Roberts statistic, `R = (R + 1) e`, up to the first alarm.
 
-        Each sum runs in order from the last row's, so that not even rounding depends on batches.
+        Each sum continues in order from the previous row, so not even rounding depends on batching.
         """
         state, payoffs = self._state, self._payoffs[cells]
         rows = np.arange(state.rows, state.rows + len(cells))
         paid = _running(np.add, state.paid, payoffs)
         # Given the rows so far, a bet's expected payoff is its mean over them and the calibration
-        # rows, as in Polya's urn. At that price the calibration's sampling error earns nothing.
-        # The calibration rows may have been shuffled, so they count as no more independent.
+        # rows, as in Polya's urn. Dividing by that price cancels the calibration's sampling error.
+        # Calibration rows may have been shuffled, so assume that they are at least as dependent as
+        # the stream.
         prior = self._ranks * min(1.0, state.dependence / self._calibration_dependence)
         prices = np.maximum((prior + paid[:-1]) / (prior + rows[:, None]), 1)
         wealth = _running(np.add, state.wealth, np.log(payoffs / prices) / state.dependence)
@@ -223,13 +229,14 @@ class DriftMonitor:
         state.rows += count
 
     def _start_stretch(self) -> None:
+        """Measure the dependence again, and set the row at which the next stretch ends."""
         state = self._state
         recent = self._normal_scores[state.cells[self._recent_rows() % _RECENT]]
         state.dependence = stream_dependence(
             recent, self._normal_scores[0], state.rows, self._calibration_dependence
         )
         state.stretch_end += min(math.ceil(state.rows / 4), _LONGEST_STRETCH)
-        # Wealth is counted from here, or it would fall until it had no digits left.
+        # Restart wealth from 0, or it would keep falling until it lost all precision.
         state.stakes, state.trough = state.stakes + state.wealth, state.trough - state.wealth
         state.wealth = np.zeros_like(state.wealth)
 
