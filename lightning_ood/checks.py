@@ -25,7 +25,7 @@ class NotHeldOutError(ValueError):
 
 
 def working_device(device: torch.device) -> torch.device:
-    """Where to compute for data on `device`. Apple's GPUs lack float64, so theirs is the CPU."""
+    """The device to compute on for data on `device`: itself, except that MPS lacks float64."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
@@ -56,7 +56,7 @@ def as_float(value: Any, name: str) -> Tensor:
 
 
 def widened(values: Tensor) -> Tensor:
-    """In at least single precision, and still in the autograd graph."""
+    """Promote to at least float32, without detaching from the autograd graph."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -106,7 +106,7 @@ def as_labels(value: Any, name: str, rows: int) -> Tensor:
 
 
 def are_probabilities(values: Tensor) -> Tensor:
-    """Where `values` are a distribution over dimension 1, to half precision."""
+    """A mask of where `values` are a probability distribution over dimension 1, to within 2%."""
     values = values.float()
     return (values >= 0).all(1) & ((values.sum(1) - 1).abs() < 0.02)
 
@@ -131,7 +131,7 @@ def as_scores(value: Any, name: str = "scores") -> Tensor:
 
 
 def require(holds: Tensor, message: str) -> None:
-    """Raise `ValueError(message)` unless `holds`; later, inside `postponing` on an accelerator."""
+    """Raise `ValueError(message)` unless `holds`. Inside `postponing`, GPU checks are deferred."""
     verdicts = _postponed.get()
     if verdicts is not None and not holds.is_cpu:
         verdicts[message] = holds & verdicts.get(message, True)
@@ -141,7 +141,7 @@ def require(holds: Tensor, message: str) -> None:
 
 @contextmanager
 def postponing(verdicts: dict[str, Tensor]) -> Iterator[None]:
-    """Collect the verdicts of `require` on an accelerator, since reading one would stall it."""
+    """Collect `require`'s GPU results in `verdicts` for `settle`, as reading one forces a sync."""
     token = _postponed.set(verdicts)
     try:
         yield
@@ -197,5 +197,5 @@ def require_choice(value: object, name: str, choices: Collection[str]) -> None:
 
 
 def is_a(value: object, *class_names: str) -> bool:
-    """`isinstance` by name, for classes that are slow to import or that two packages each have."""
+    """`isinstance` by class name, for classes that are slow to import or exist in two packages."""
     return any(kind.__name__ in class_names for kind in type(value).__mro__)

@@ -18,24 +18,24 @@ if TYPE_CHECKING:
 ID = "id"
 """The name of the in-distribution dataset in results."""
 INPUT = "input"
-"""The name of the view of what the model gets."""
+"""The name of the view that holds the model's input."""
 
 PERPLEXITY = "perplexity"
 """The name of the view whose one column is a language model's perplexity."""
 
 PROBED = "probe:"
-"""Starts the name of a view that a probe or an extra score yields."""
+"""The prefix in the name of each view that a probe or an extra score yields."""
 
 TABLE_COLUMNS = 100
-"""Flat rows up to this width are taken for measurements, and wider ones for an embedding."""
+"""Flat rows up to this width are treated as tabular data, and wider ones as an embedding."""
 
 ABSENT: Any = None
-"""The value of a column that a table lacks. Ask with `in`."""
+"""The value of a column that a table lacks. Test for a column with `name in table`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Fields with one entry a row: tensors, dicts of tensors, or further tables."""
+    """A dataclass whose fields have one entry a row: tensors, dicts of tensors, or other tables."""
 
     def __len__(self) -> int:
         return self.first_column.shape[0]
@@ -51,7 +51,7 @@ class Table:
 
     @cached_property
     def columns(self) -> dict[str, Tensor]:
-        """Every tensor in the order of the fields. An inner one is named as in `views.input`."""
+        """Every tensor by name, in field order. Nested ones get dotted names, as `views.input`."""
         found = {}
         for name in self.__dataclass_fields__:
             if isinstance(value := getattr(self, name), Tensor):
@@ -66,16 +66,16 @@ class Table:
         return next(iter(self.columns.values()))
 
     def replace(self, **columns: Any) -> Self:
-        """With these columns added, changed or, where None, dropped."""
+        """A new table with these columns added, replaced or, where None, dropped."""
         return type(self)(**{n: getattr(self, n) for n in self.__dataclass_fields__} | columns)
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
-        """On `device`, and with the floating-point columns as `dtype`."""
+        """This table on `device`, with its floating-point columns cast to `dtype`."""
         columns = self.columns.values()
         if all(
             c.device == device and (c.dtype == dtype or not c.is_floating_point()) for c in columns
         ):
-            return self  # The usual case, which many small batches would pay for.
+            return self  # The usual case. Rebuilding the table would slow small batches.
         return _zipped(lambda c: c.to(device, dtype if c.is_floating_point() else None), self)
 
     def clone(self) -> Self:
@@ -83,12 +83,12 @@ class Table:
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
-        """One after another, with the columns that all of them have."""
+        """Concatenate the tables' rows, keeping the columns that all of them have."""
         return parts[0] if len(parts) == 1 else _zipped(lambda *each: torch.cat(each), *parts)
 
 
 def _zipped(join: Callable[..., Tensor], *parts: Any) -> Any:
-    """The same structure as the parts have, with `join` applied to their tensors."""
+    """Apply `join` to the parts' corresponding tensors, and keep their nested structure."""
     first = parts[0]
     if first is None or any(part is None for part in parts):
         return None
@@ -103,29 +103,29 @@ def _zipped(join: Callable[..., Tensor], *parts: Any) -> Any:
 
 
 def _multiclass() -> "Task":
-    from lightning_ood.tasks import TASKS  # Tasks name their detectors, which read rows.
+    from lightning_ood.tasks import TASKS  # Circular: tasks import detectors, which import rows.
 
     return TASKS["multiclass"]
 
 
 @dataclass(frozen=True, eq=False)
 class Rows(Table):
-    """What a model gave for some inputs, and the values that several detectors derive from that.
+    """A model's features and outputs for some inputs, and the values derived from them.
 
-    Each derived value is computed once. None may be changed in place. A detector's `needs`
-    guarantee that the columns that it reads are there.
+    Derived values are cached and shared between detectors, so never change a tensor in place. A
+    detector's `needs` guarantee that the columns that it reads are there.
 
     Attributes:
-        features: `[N, D]`.
-        logits: `[N, C]`. A binary model's one logit is two here.
-        variances: `[N, K]`, as a regressor predicts them.
-        members: `[N, M, C]` logits, or means, from an ensemble's members.
+        features: `[N, D]`, by default the input of the model's head.
+        logits: `[N, C]`. A binary model's single logit is expanded to two.
+        variances: `[N, K]`, a regressor's predicted variances.
+        members: `[N, M, C]`, the logits or predicted means of an ensemble's members.
         means: `[N, K]`, a regressor's predictions.
-        real: `[N, T]`, which of the tokens in logits `[N, C, T]` are no padding.
-        views: `[N, width]` for each other place where the model was read, by name.
-        labels: `[N]` classes, which may have gaps.
+        real: `[N, T]`, true for the tokens in logits `[N, C, T]` that are not padding.
+        views: By name, `[N, width]` values read elsewhere in the model, such as its input.
+        labels: `[N]` class numbers, which need not be consecutive.
         ids: `[N]` integers that identify the rows on any number of ranks.
-        keys: `[N]` pseudo-random integers, by which samples are drawn.
+        keys: `[N]` pseudo-random integers. A sample keeps the rows with the smallest keys.
         hashes: `[N]` integers that are equal for equal inputs to the model.
     """
 
@@ -148,15 +148,15 @@ class Rows(Table):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the features or, without any, of the model's output."""
+        """The dtype of the features or, without features, of the model's output."""
         return self.first_column.dtype
 
     def outputs(self) -> "Rows":
-        """With only what detectors score."""
+        """These rows with only the columns that detectors score."""
         return self.replace(means=None, labels=None, ids=None, keys=None, hashes=None)
 
     def view(self, name: str | None) -> "Rows":
-        """With this view as the features. None names the features themselves.
+        """These rows with the named view as their features. None returns them unchanged.
 
         A view in several parts leaves the features as they are, and its parts become the `views`.
         """
@@ -167,31 +167,31 @@ class Rows(Table):
         return self.replace(features=self.views[name], views={})
 
     def views_in(self, name: str) -> dict[str, Tensor]:
-        """The view of this name, or else its parts, which are named `name:part`."""
+        """The view of this name or, if it has several parts, those parts, named `name:part`."""
         if name in self.views:
             return {name: self.views[name]}
         return {key: each for key, each in self.views.items() if key.startswith(f"{name}:")}
 
     def with_logits(self, head: "Head | None") -> "Rows":
-        """With the head's logits, unless they have their own."""
+        """These rows with logits computed by `head`, unless they already have logits."""
         if head is None or "logits" in self:
             return self
         return self.replace(logits=head.to(self.device, self.dtype)(self.features))
 
     def pixels(self) -> "Rows":
-        """Maps of logits, `[N, C, ...]`, as one row a pixel."""
+        """Flatten the logit maps, `[N, C, ...]`, into one row for each pixel."""
         return Rows(self.task, logits=self.logits.movedim(1, -1).flatten(0, -2))
 
     @cached_property
     def finite(self) -> Tensor:
-        """Which rows have only finite features and outputs."""
+        """`[N]`, true for the rows whose features and outputs are all finite."""
         outputs = self.features, self.logits, self.variances, self.members
         sums = [column.flatten(1).sum(1) for column in outputs if column is not None]
         return sum(sums, torch.zeros_like(self.first_column.flatten(1)[:, 0])).isfinite()
 
     @cached_property
     def lengths(self) -> Tensor:
-        """Of the features, as `[N, 1]`."""
+        """`[N, 1]`, the Euclidean length of each row's features."""
         return length(self.features)[:, None]
 
     @cached_property
@@ -207,7 +207,7 @@ class Rows(Table):
         return self.log_probabilities().exp() if "members" in self else self.logits.softmax(1)
 
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:
-        """Of each class; for an ensemble, of its mean prediction."""
+        """Each class's log-probability. For an ensemble, the log of the mean prediction."""
         if "members" in self:
             return mean_prediction(self.members.transpose(0, 1) / temperature)
         return (self.logits if temperature == 1 else self.logits / temperature).log_softmax(1)
@@ -221,7 +221,7 @@ class Head(NamedTuple):
 
     @classmethod
     def of(cls, head: Any, softmax: bool = False) -> "Head":
-        """A copy of an `nn.Linear` or a `(weight, bias)` pair. A softmax needs two logits."""
+        """Copy an `nn.Linear` or a `(weight, bias)` pair. `softmax` expands one logit to two."""
         if isinstance(head, nn.Linear):
             head = head.weight, head.bias
         if not isinstance(head, tuple | list) or len(head) != 2:
@@ -250,7 +250,7 @@ class Head(NamedTuple):
 
     @exact()
     def factor_to(self, features: Tensor, logits: Tensor) -> float | None:
-        """The positive multiple of this head that gives `logits` to half precision, if one does."""
+        """The positive factor by which `logits` are this head's output, to within 2%, or None."""
         if features.shape[1] != self.weight.shape[1] or logits.shape[1] != len(self.weight):
             return None
         own, logits = self.to(features.device, features.dtype)(features).double(), logits.double()

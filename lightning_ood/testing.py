@@ -1,4 +1,4 @@
-"""The contract that every detector meets, for you to run on your own."""
+"""A check of the contract that every detector meets, to run on detectors of your own."""
 
 import tempfile
 from collections.abc import Callable
@@ -34,14 +34,14 @@ def check_detector(detector: Detector | str) -> None:
     (detector,) = resolve([detector])
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(600) % _CLASSES
-    # Like a ReLU network's: each class has its own active features, and the head reads those.
+    # Features like a ReLU network's: each class activates its own, and the head reads those.
     patterns = torch.eye(_CLASSES).repeat_interleave(_WIDTH // _CLASSES, 1)
     head = 0.5 * patterns - 0.1, torch.full((_CLASSES,), 0.1)
     noise = torch.randn(800, _WIDTH, generator=generator)
     features = (0.5 + 3 * patterns[labels] + 0.4 * noise[:600]).relu()
     train, test = features[:500], torch.cat([features[500:], (0.3 + noise[600:]).relu()])
     if isinstance(detector, ProbingDetector):
-        detector.layers = None  # Its own are those of another model.
+        detector.layers = None  # Any given layers name submodules of another model.
         train, test = _as_images(train, generator), _as_images(test, generator)
         inputs = _through_network(detector, head, train, labels[:500])
     else:
@@ -106,7 +106,7 @@ def _as_given(detector: Detector, head: tuple[Tensor, Tensor], rows: Tensor) -> 
 
 
 def _as_images(rows: Tensor, generator: torch.Generator) -> Tensor:
-    """Two by two pixels with the rows as their channels, but for a bright one of no class."""
+    """2x2 images with the rows as channels, except for one bright pixel that favours no class."""
     images = rows[..., None, None] + 0.1 * torch.randn(*rows.shape, 2, 2, generator=generator)
     images[..., 0, 0] += 16 * (torch.arange(_WIDTH) % (_WIDTH // _CLASSES) == 0) - rows
     return images
@@ -115,7 +115,7 @@ def _as_images(rows: Tensor, generator: torch.Generator) -> Tensor:
 def _through_network(
     detector: Detector, head: tuple[Tensor, Tensor], images: Tensor, labels: Tensor
 ) -> Callable[[Tensor], dict[str, Any]]:
-    """A function from images to a suite's arguments, by two convolutions that change little."""
+    """A function from images to a suite's arguments, through a near-identity convolutional net."""
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         layers = [nn.Conv2d(_WIDTH, _WIDTH, 1) for _ in range(2)]

@@ -37,7 +37,7 @@ def logit_norm_loss(
     """
     require_positive(temperature, "temperature")
     wide = _checked_logits(logits, "logits")
-    # The gradient grows as a row shrinks, so rows too short for the logits' dtype stay short.
+    # The gradient grows as a row shrinks, so rows too short for the dtype are not fully scaled up.
     shortest = 2 / temperature / torch.finfo(logits.dtype).max
     peak = wide.detach().abs().amax(1, keepdim=True)
     wide = wide / torch.where(peak > 0, peak.clamp_min(shortest), 1)
@@ -119,7 +119,7 @@ class SpectralNormWrapper(nn.Module):
 
 
 class _SpectralCap(nn.Module):
-    """Follows the norm by one step of power iteration at each use in training.
+    """Caps a weight's spectral norm, tracked by one power iteration at each use in training.
 
     Torch's `spectral_norm` has no cap, and never recovers from a weight that starts at zero.
     """
@@ -130,7 +130,7 @@ class _SpectralCap(nn.Module):
         super().__init__()
         self.cap, self.output_dim = cap, output_dim
         matrix = self._matrix(weight.detach())
-        # With a generator of its own, a seed gives the same batches with and without the cap.
+        # A private generator leaves the global RNG alone, so the cap does not change the batches.
         start = torch.randn(
             matrix.shape[1], generator=torch.Generator().manual_seed(0), device="cpu"
         )
@@ -174,5 +174,5 @@ def _checked_logits(logits: Tensor, name: str) -> Tensor:
 
 
 def _mean(values: Tensor) -> Tensor:
-    """Of no values it is 0, and still in the graph."""
+    """The mean, or 0 for an empty tensor. Either stays in the autograd graph."""
     return values.mean() if values.numel() else values.sum()
