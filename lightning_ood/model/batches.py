@@ -35,7 +35,7 @@ def parts_of(value: Any) -> Mapping[Any, Any]:
 
 
 def is_graph(value: Any) -> bool:
-    """One of PyTorch Geometric's, or a batch of them."""
+    """Whether it is a PyTorch Geometric graph, or a batch of them."""
     return hasattr(type(value), "edge_stores")
 
 
@@ -54,7 +54,7 @@ def _joined(path: str, key: Any) -> str:
 
 
 def as_items(batch: Any) -> Sequence:
-    """`x` as `[x]`, so that an input has the same path with labels beside it and without."""
+    """The batch as a sequence: `x` becomes `[x]`, so its path is the same as in `(x, y)`."""
     return batch if isinstance(batch, list | tuple) and not is_text(batch) else [batch]
 
 
@@ -84,7 +84,7 @@ def takes_input(batch: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 def padding_marks(named: Any) -> list[Tensor]:
-    """What tensors of a usual name say of sequences: masks of the real positions, or lengths."""
+    """The masks of real positions and the sequence lengths, recognised by their usual names."""
     marks = (_mark(last_key(path), tensor) for path, tensor in tensors_in(named).items())
     return [mark for mark in marks if mark is not None]
 
@@ -98,14 +98,14 @@ def _mark(name: str, tensor: Tensor) -> Tensor | None:
         return tensor != 0
     if name.endswith("padding_mask"):
         return tensor == 0
-    # A plain mask may mark either kind, but the first token is no padding.
+    # A plain "mask" may mark real tokens or padding, so assume that the first token is real.
     return tensor == tensor[:, :1] if name == "mask" else None
 
 
 def by_parameter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments by the names that `forward` gives them, or else by position.
 
-    They are in its order, so that the first input is the same however the call is written.
+    They are in signature order, so the first input is the same however the call is written.
     """
     names = _parameter_names(type(module).forward)
     named = {names[n] if n < len(names) else str(n): arg for n, arg in enumerate(args)}
@@ -118,7 +118,7 @@ def _parameter_names(forward: Callable) -> list[str]:
 
 
 def first_input(named: dict[str, Any]) -> Tensor | None:
-    """Of a call's arguments, the first tensor of numbers or else of ids. No mask is one."""
+    """A call's first numeric tensor, or else its first tensor of ids. Masks are skipped."""
     named = {name: value for name, value in named.items() if not is_listed(value)}
     found = [t for path, t in tensors_in(named).items() if t.ndim and "mask" not in last_key(path)]
     return next((tensor for tensor in found if is_numeric(tensor)), found[0] if found else None)
@@ -137,7 +137,7 @@ def cloned(batch: Any) -> Any:
 
 
 def resized(batch: Any, rows: int, count: int) -> Any:
-    """With `count` entries of each tensor that has `rows`: its first, or those over again."""
+    """The batch with each tensor of `rows` rows cut or repeated to `count` rows."""
 
     def resize(tensor: Tensor) -> Tensor:
         return tensor[torch.arange(count) % rows] if tensor.shape[:1] == (rows,) else tensor
@@ -153,7 +153,7 @@ def is_text(value: Any) -> bool:
 
 
 def is_listed(value: Any) -> bool:
-    """Whether it is a list of images, as detectors take those of different sizes."""
+    """Whether it is a list of images, as object detectors take to allow different sizes."""
     if not isinstance(value, list | tuple) or not value:
         return False
     return all(isinstance(x, Tensor) and x.ndim == 3 and x.shape[0] in (1, 3) for x in value)
@@ -169,7 +169,7 @@ def rows_in(batch: Any) -> int:
     first, *others = as_items(batch) or [None]
     if is_graph(first):
         return getattr(first, "num_graphs", 1)
-    # Beside a tensor of labels, such a list holds views of a few series.
+    # Beside a tensor of labels, such a list holds several versions of one batch of series.
     if is_listed(first) and not any(isinstance(each, Tensor) for each in others):
         return len(first)
     if (tensor := first_tensor(batch)) is not None:
@@ -181,7 +181,7 @@ def rows_in(batch: Any) -> int:
 
 
 def row_counts(batch: Any) -> set[int]:
-    """How many rows a batch may have. Time may come first in it, and a graph's rows be nodes."""
+    """Every plausible row count: time may come first, and a graph's rows may be its nodes."""
     tensors = [tensor for tensor in tensors_in(batch).values() if tensor.ndim]
     sizes = {tensor.shape[0] for tensor in tensors}
     if tensors and tensors[0].ndim in (2, 3):
@@ -192,7 +192,7 @@ def row_counts(batch: Any) -> set[int]:
 
 
 def require_row_each(rows: int, batch: Any) -> None:
-    """Refuse a number of scored rows that nothing in the batch has."""
+    """Refuse a number of scored rows that matches no plausible row count of the batch."""
     sizes = row_counts(batch)
     is_opaque = any(not tensors_in(part) and hasattr(part, "to") for part in as_items(batch))
     if sizes and rows not in sizes and not is_opaque:

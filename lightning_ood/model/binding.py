@@ -18,12 +18,12 @@ from lightning_ood.tasks.embedding import Embedding
 
 
 def saved_layout(suite: DetectorSuite) -> Layout | None:
-    """None for a suite that was fitted by hand."""
+    """The layout saved with the suite, or None if the suite was fitted by hand on features."""
     return Layout.from_state(suite.provenance["layout"]) if suite.provenance else None
 
 
 def require_same_weights(model: nn.Module, suite: DetectorSuite) -> None:
-    """By the fingerprint or, for a suite fitted by hand, by all that it knows: the head."""
+    """Refuse a model with other weights. A suite fitted by hand can check only the head."""
     if suite.provenance:
         changed = differences(suite.provenance["weights"], fingerprint(model))
         found = f"{changed[:3]} differ" if changed else None
@@ -40,14 +40,14 @@ def require_same_weights(model: nn.Module, suite: DetectorSuite) -> None:
 
 
 def layout_in(model: nn.Module, suite: DetectorSuite, hints: Hints) -> Layout:
-    """Where to read a model with the suite's weights: the fitted one, a part or a wrapper of it."""
+    """The suite's layout for `model`: the fitted model, a part of it or a wrapper around it."""
     if (layout := saved_layout(suite)) is None or suite.provenance is None:
         require_same_weights(model, suite)
         return layout_by_hints(model, suite, hints)
     saved, own = suite.provenance["weights"], fingerprint(model)
     if not differences(saved, own):
         return layout
-    # A module that the suite reads lies in the part, which tells a network from its moving average.
+    # Only parts around the features are tried, which tells a network from its moving average.
     for inner in layout.route:
         if own and not differences(under(inner, saved), own):
             return renamed(layout, partial(_without_prefix, inner))
@@ -68,7 +68,7 @@ def _without_prefix(prefix: str, name: str) -> str | None:
 
 
 def renamed(layout: Layout, rename: Callable[[str], str | None]) -> Layout:
-    """For a model in which the modules have other names. None stands for one that it lacks."""
+    """The layout with its modules renamed. `rename` returns None for a missing module."""
 
     def new(name: str) -> str:
         if (found := rename(name)) is None:
@@ -100,7 +100,7 @@ def renamed(layout: Layout, rename: Callable[[str], str | None]) -> Layout:
 
 
 def _head_of(model: nn.Module, suite: DetectorSuite) -> list[str]:
-    """The layer with the suite's head, to half precision and but for a factor on the logits."""
+    """The name of the layer that equals the suite's head, up to scale and half precision."""
 
     def direction(head: Head) -> torch.Tensor:
         both = torch.cat([head.weight, head.bias[:, None]], 1).cpu().float()
@@ -119,7 +119,7 @@ def _head_of(model: nn.Module, suite: DetectorSuite) -> list[str]:
 
 
 def layout_by_hints(model: nn.Module, suite: DetectorSuite, hints: Hints) -> Layout:
-    """For a suite that was fitted by hand: from the hints, or the layer that has its head."""
+    """A layout for a suite fitted by hand, from the hints or the layer that matches its head."""
     fit = fit_of(suite)
     if fit.example.views:
         raise ValueError(

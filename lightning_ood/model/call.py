@@ -37,11 +37,11 @@ class Call:
 
     @property
     def paths(self) -> list[str]:
-        """What it takes from a batch."""
+        """The paths of the batch's parts that the call takes."""
         return _paths([*self.args, *self.kwargs.values()])
 
     def arguments(self, batch: Any) -> tuple[list, dict[str, Any]] | None:
-        """None for a batch of another layout, whose usual input must then serve."""
+        """The args and kwargs for this batch, or None if it has none of the call's paths."""
         places, paths = places_in(batch), self.paths
         if not any(path in places for path in paths):
             return None
@@ -53,9 +53,9 @@ class Call:
         return [_value(part, places) for part in self.args], _entries(self.kwargs, places)
 
     def require_unlabelled(self, batch: Any, targets: str) -> None:
-        """Refuse to pass what may be classes, from a batch that has no other labels at `targets`.
+        """Refuse to pass the model a last item that looks like classes, if `targets` is absent.
 
-        Only a step without a loss leaves that open.
+        Only a step without a loss leaves it unclear whether that item is the labels.
         """
         places, last = places_in(batch), str(len(as_items(batch)) - 1)
         found = places.get(last) if last in self.paths and targets not in places else None
@@ -87,13 +87,13 @@ def _value(part: Part, places: Mapping[str, Any]) -> Any:
     if "value" in part:
         return part["value"]
     found = places[part["at"]]
-    # Without its targets, a detector's batch may be the list of images itself.
+    # Without its targets, an object detector's batch may be the list of images itself.
     is_one_image = part.get("listed") and isinstance(found, Tensor) and found.ndim == 3
     return places[""] if is_one_image else found
 
 
 def _entries(parts: Mapping[str, Part], places: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the batch has, as `**batch` would pass them."""
+    """The values of the entries that the batch has, as `**batch` would pass them."""
     present = (key for key, part in parts.items() if "at" not in part or part["at"] in places)
     return {key: _value(parts[key], places) for key in present}
 
@@ -123,7 +123,7 @@ class BatchParts:
     """Tells which arguments are parts of a batch, as they were when the step got it.
 
     Attributes:
-        batch: A copy that the step cannot change.
+        batch: A copy of the batch that the step cannot change.
     """
 
     def __init__(self, batch: Any) -> None:
@@ -135,9 +135,9 @@ class BatchParts:
         return id(value) in self._ids
 
     def part(self, value: Any) -> Part | None:
-        """None for anything that the step has computed or changed."""
+        """Describe an argument as a `Part`, or None if the step computed or changed it."""
         if value is None or isinstance(value, bool | int | float | str):
-            # A number of rows is no constant.
+            # An integer that equals the batch size probably varies with it, so it is no constant.
             return None if type(value) is int and value == self._rows > 1 else {"value": value}
         if isinstance(value, Tensor) and not self.holds(value):
             return None
@@ -169,7 +169,7 @@ def are_equal(now: Any, before: Any) -> bool:
 def labels_by(
     get_labels: Callable[[Any], Any] | None, path: str | None
 ) -> Callable[[Any], Any] | None:
-    """The user's function or else, for a layout's `targets`, one that takes them from there."""
+    """The user's `get_labels`, or else a function that reads the targets at `path`, if set."""
     if get_labels is not None or path is None:
         return get_labels
     return lambda batch: places_in(batch).get(path) if path else None

@@ -46,7 +46,7 @@ def discover(
     get_labels: Callable[[Any], Any] | None,
     is_partial: bool = False,
 ) -> Layout:
-    """`run(batch)` gives the model's output.
+    """Find the model's layout by tracing `run(batch)`, which returns the model's output.
 
     Args:
         is_partial: That output only feeds further layers, so it is no prediction.
@@ -55,7 +55,7 @@ def discover(
     trace = Trace(model, forward, batch, hints.check(model))
     is_single = first_tensor(batch) is not None and rows_in(batch) == 1
     if is_single and {len(each) for each in trace.outputs.values()} != {1}:
-        # The model may have squeezed its one row away, or stacked an ensemble's members.
+        # The model may have squeezed its one row away, or stacked an ensemble. Two rows tell which.
         twice = resized(batch, 1, 2)
         if rows_in(twice) == 2 and not trace.listed:
             targets = None if targets is None else resized(targets, 1, 2)
@@ -82,7 +82,7 @@ def discover(
         task, prediction, predicted = TASKS[Generic.name], None, None
     labels = label_paths(task, batch, get_labels)
     _require_blind(trace, predicted, labels)
-    # Under `forward=` too, since the guard has to call the same copy.
+    # If the network has copies, note which one ran, even under `forward=`: the guard must call it.
     ran = (name for name in layout.route if trace.calls[name])
     if (outermost := next(ran, "")) and copies_of(outermost, trace.modules):
         layout.called = outermost
@@ -108,26 +108,26 @@ def discover(
 
 
 def _rows(trace: Trace, batch: Any) -> int:
-    """Where the output is unknown. If time comes first in the batch, the output may still tell."""
+    """The row count, if the prediction is unknown. The output helps with time-first batches."""
     sizes = {len(each) for each in trace.outputs.values()}
     agrees = len(sizes) == 1 and sizes <= row_counts(batch)
     return trace.listed or (sizes.pop() if agrees else rows_in(batch))
 
 
 def label_paths(task: Task, batch: Any, get_labels: Callable[[Any], Any] | None) -> frozenset[str]:
-    """None if the model learns from its input alone."""
+    """The paths of the labels in the batch. Empty if the model's input is its own target."""
     find: Callable[[Any], Any] = partial(task.find_targets, get_labels=get_labels)
-    if task.name == Generic.name:  # It makes no use of most targets, which are labels all the same.
+    if task.name == Generic.name:  # This task ignores most targets, but they are still labels.
         find = get_labels or usual_targets
     paths: frozenset[str] = frozenset()
-    with suppress(ValueError, LookupError, TypeError):  # The passes will say what is wrong.
+    with suppress(ValueError, LookupError, TypeError):  # A later pass reports the error.
         paths = paths_of(find, batch)
     inputs = (path for path in tensors_in(as_items(batch)) if last_key(path) not in LABEL_KEYS)
     return frozenset() if next(inputs, None) in paths else paths
 
 
 def _require_blind(trace: Trace, predicted: Tensor | None, labels: frozenset[str]) -> None:
-    """OOD rows come without labels, so a score that saw them would differ for that reason alone."""
+    """Refuse an output that depends on the labels. OOD rows have none, so scores would leak."""
     seen = trace.flow.origins(predicted) & labels
     if predicted is None and all(step.origins & labels for step in trace.steps if step.given):
         seen = labels & trace.flow.origins(trace.outputs)
@@ -141,13 +141,16 @@ def _require_blind(trace: Trace, predicted: Tensor | None, labels: frozenset[str
 def _unmistakable(
     trace: Trace, rows: int, run: Callable[[Any], Any], batch: Any
 ) -> tuple[Trace, int]:
-    """A trace and its rows, with fewer of those if sequences are as long as the batch is large."""
+    """A trace whose batch axis is unambiguous, and its number of rows.
+
+    If the sequence length equals the batch size, the model is traced again on fewer rows.
+    """
     shapes = [step.shape for step in trace.steps if len(step.shape) == 3]
     sizes = {size for shape in shapes for size in shape}
     fewer = next((count for count in range(rows - 1, 1, -1) if count not in sizes), None)
     if fewer and any(shape[0] == shape[1] == rows for shape in shapes):
         part = resized(batch, rows, fewer)
-        # A batch that cannot be cut like this is taken to have its rows first throughout.
+        # A batch that cannot be cut like this is assumed to be batch-first throughout.
         with suppress(RuntimeError, ValueError, IndexError):
             shorter = Trace(trace.modules[""], partial(run, part), part, trace.named_heads)
             if any(fewer in each.shape[:2] for each in shorter.outputs.values()):
@@ -156,6 +159,7 @@ def _unmistakable(
 
 
 def _prediction(trace: Trace, task: str | None) -> Prediction:
+    """Find the tensor in the output that is the prediction, and the head that made it."""
     outputs, named = trace.outputs, trace.named_heads
     if not outputs or task == Generic.name:
         raise UnknownOutputError(f"The model returned no tensor with rows. {FORWARD_HINT}")
@@ -198,6 +202,7 @@ def _task(
     hints: Hints,
     is_partial: bool,
 ) -> Task:
+    """The one task that matches the prediction and the targets."""
     values, inputs = prediction.values, first_tensor(batch)
     if trace.listed and len(trace.outputs) > 1:
         raise UnknownOutputError("The model returns several tensors for each image.")
@@ -215,6 +220,7 @@ def _task(
 
 
 def _locate_features(layout: Layout, trace: Trace, prediction: Prediction | None) -> None:
+    """Check the named layer, and set the features' channel axis and whether they need a mask."""
     if layout.layer is not None:
         shape = trace.shape_of(layout.layer)
         if shape is None or trace.calls[layout.layer] != 1:
@@ -229,13 +235,13 @@ def _locate_features(layout: Layout, trace: Trace, prediction: Prediction | None
     if len(shape) > 2:
         if layout.layer is not None or not layout.heads:
             layout.channel_axis = trace.channel_axis(layout.layer, shape)
-        layout.masked = len(shape) == 3 and layout.pool != "custom"  # Until none turns up.
+        layout.masked = len(shape) == 3 and layout.pool != "custom"  # `_confirmed` checks this.
 
 
 def _confirmed(
     layout: Layout, model: nn.Module, forward: Callable[[], Any], batch: Any, hints: Hints
 ) -> Layout:
-    """Read the batch as the layout says, to settle the mask and the logits' scale."""
+    """Try the layout on the batch, to check it and settle the mask and the logits' scale."""
     reader = Reader(model, layout, hints.pool)
     rows = reader.read(forward, batch)[1]
     if rows is None and layout.masked:
@@ -252,7 +258,7 @@ def _confirmed(
     if (head := reader.head()) and "logits" in rows:
         layout.scale = head.factor_to(rows.features, rows.logits)
     if layout.scale is not None and len(layout.heads) == 1:
-        layout.output = None  # The head alone now tells all, however the user calls the model.
+        layout.output = None  # The head gives the logits, however the user calls the model.
     if hints.mc_dropout and (predicted is None or reader.task.dense):
         raise ValueError(f"`mc_dropout` does not apply to the task {layout.task!r}.")
     if hints.mc_dropout:

@@ -1,4 +1,4 @@
-"""The user's extra scores: the batch that their functions get, and telling functions apart."""
+"""Support for `extra_scores`: the batch that each function gets, and a digest of its code."""
 
 import hashlib
 from collections import namedtuple
@@ -28,18 +28,18 @@ ExtraScores = Mapping[str, Callable[[Any, Any], Any]]
 
 
 class Arguments(NamedTuple):
-    """What the guard was called with, in place of a batch."""
+    """The arguments of a call to the guard, which stand in for a batch."""
 
     args: tuple
     kwargs: dict[str, Any]
 
     def places(self, module: nn.Module) -> dict[str, Any]:
-        """By parameter and by position, as a later call may pass them either way."""
+        """The arguments by path, under both name and position, as callers may use either."""
         return places_in(by_parameter(module, *self) | dict(enumerate(self.args)))
 
 
 def outline(batch: Any, labels: frozenset[str]) -> Part:
-    """How a batch is laid out, as plain data. Its labels are left out."""
+    """The batch's nesting as plain data, without the labels. `laid_out` rebuilds it."""
 
     def part(value: Any, path: str) -> Part:
         tensors, prefix = tensors_in(value, path).keys(), f"{path}." if path else ""
@@ -73,7 +73,7 @@ def sources_of(batch: Any, labels: frozenset[str], given: dict[str, Any]) -> dic
 
 
 def laid_out(part: Part, places: Mapping[str, Any]) -> Any:
-    """A batch of this outline, with None for whatever `places` lacks."""
+    """Build a batch from an outline and values by path. Missing values become None."""
     if "items" in part:
         return [laid_out(each, places) for each in part["items"]]
     if "pairs" in part:
@@ -89,12 +89,12 @@ def laid_out(part: Part, places: Mapping[str, Any]) -> Any:
 
 
 def digest_of(function: Callable) -> str:
-    """Of its compiled code, and the numbers and text bound to it. Its name has no say."""
+    """A hash of a function's bytecode and the numbers and text bound to it, not its name."""
     return hashlib.sha256(repr(_described(function)).encode()).hexdigest()[:16]
 
 
 def _described(value: Any, depth: int = 5) -> Any:
-    """Of a list or any other thing that may change as the function runs, only the type."""
+    """A stable description to hash. A mutable value, such as a list, gives only its type."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""Following which parts of a batch each tensor derives from."""
+"""Tracking which parts of a batch each tensor derives from."""
 
 import re
 from collections.abc import Callable
@@ -20,12 +20,12 @@ _COMPARES = re.compile(r"_*r?(sub|eq|ne)_*").fullmatch
 
 
 def in_batch(*origins: frozenset[str]) -> frozenset[str]:
-    """The paths among these, without the marks that were added on the way."""
+    """The batch paths among these origins, without added marks such as `PREDICTION`."""
     return frozenset(path for each in origins for path in each if not path.startswith("<"))
 
 
 class Meeting(NamedTuple):
-    """A comparison of the prediction with a part of the batch that had no say in it."""
+    """A comparison, as in a loss, of the prediction with a batch part that did not feed it."""
 
     prediction: Tensor
     other: Tensor
@@ -35,13 +35,13 @@ class Meeting(NamedTuple):
 
 
 class Flow(TorchFunctionMode):
-    """Inside `with`, gives each tensor the paths of the batch's tensors that went into it.
+    """Inside `with`, tracks each tensor's origins: the paths of the batch tensors behind it.
 
     Attributes:
-        meetings: Those of any tensor marked as the prediction. A loss is one.
-        compared: The paths of the tensors that it was compared with, even if they went into it.
-        is_in_model: While this is set only a loss function compares, as layers subtract too.
-        last_sigmoid: The size of the last sigmoid's result.
+        meetings: The comparisons made with any tensor that is marked as `PREDICTION`.
+        compared: The batch paths that a prediction was compared with, even those that fed it.
+        is_in_model: While set, only loss functions count as comparisons, as layers subtract too.
+        last_sigmoid: The number of elements in the last sigmoid's result.
     """
 
     def __init__(self, batch: Any) -> None:
@@ -71,7 +71,7 @@ class Flow(TorchFunctionMode):
         if name in ("sigmoid", "sigmoid_"):
             self.last_sigmoid = result.numel()
         if origins and name != "broadcast_tensors":
-            self.mark(args[:1] if result is None else result, origins)  # As by `x[index] = value`.
+            self.mark(args[:1] if result is None else result, origins)  # None: `x[index] = value`.
         elif origins:
             for before, after in zip(args, result, strict=False):
                 self.mark(after, self.origins(before))
@@ -89,7 +89,7 @@ class Flow(TorchFunctionMode):
 
 
 def paths_of(pick: Callable[[Any], Any], batch: Any) -> frozenset[str]:
-    """Which of the batch's tensors `pick(batch)` derives from. It may pop them from its copy."""
+    """The paths of the batch tensors that `pick(batch)` derives from. `pick` may pop items."""
     with Flow(batch) as flow:
         copy = apply_to_collection(batch, Tensor, lambda tensor: tensor, allow_frozen=True)
         return flow.origins(pick(copy))

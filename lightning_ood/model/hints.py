@@ -18,7 +18,7 @@ from lightning_ood.tasks import task_named
 
 @dataclass(frozen=True)
 class Hints:
-    """Anything left out is found by `discover`."""
+    """The user's options on how to read the model. `discover` finds any that are left out."""
 
     task: str | None = None
     head: str | Sequence[str] | None = None

@@ -23,21 +23,22 @@ class View:
 
     module: str
     form: Literal["flat", "pooled", "image", "series"]
-    """How its tensor becomes a vector: as it is, by each channel's mean, or as a signal."""
+    """How the tensor becomes a vector: flattened, by channel means, or as a signal's summary."""
     ndim: int
     rows: int = 0
     """The axis of the rows, which is 1 where time comes first."""
     channels: int = 0
     """The axis of the channels once the rows are first, or 0 where there is no such axis."""
     width: int = 0
-    """Of a flat input. One of another width is a series after all, and is cut or padded to this."""
+    """The width of a flat input. An input of another width is cut or padded to this."""
     max_width: int | None = None
     leads: bool = False
-    """It is an input of a few measurements, which say more than the network keeps of them."""
+    """Whether this input says more than the network keeps of it, so its detector weighs more."""
     pad: float | None = None
+    """The value that marks padding."""
 
     def as_sequences(self, values: Tensor) -> Tensor:
-        """`[rows, positions, channels]`."""
+        """The values rearranged as `[rows, positions, channels]`."""
         values = values.movedim(self.rows, 0)
         values = values.movedim(self.channels, -1) if self.channels else values[..., None]
         return values.flatten(1, -2)
@@ -45,64 +46,64 @@ class View:
 
 @dataclass
 class Layout:
-    """What one probe of the model found. It is saved with the suite."""
+    """Where to read a model, as `discover` found on one batch. It is saved with the suite."""
 
     task: str
     outputs: int = 0
     """How many classes, labels or targets."""
     heads: list[tuple[str, int]] = field(default_factory=list)
-    """Each member's final linear layer, and which of its calls counts."""
+    """The final linear layer of each ensemble member, and which of its calls counts."""
     calls: dict[str, int] = field(default_factory=dict)
-    """How often each of those runs in one forward pass."""
+    """How often each head runs in one forward pass."""
     layer: str | None = None
-    """Whose output is the features. Otherwise they are the heads' input, or the model's output."""
+    """The module that returns the features. By default: the heads' input, or else the output."""
     pool: str = "mean"
     channel_axis: int | None = None
-    """By default last in a sequence, and first in a feature map."""
+    """The features' channel axis. By default -1 in a sequence, and 1 in a feature map."""
     masked: bool | None = None
     """Whether an attention mask comes with the tokens. By default one is used if it is seen."""
     scale: float | None = None
-    """Where the logits are a multiple of the heads applied to the features, that multiple."""
+    """The factor `s` in `logits = s * head(features)`, or None if there is no such factor."""
     output: tuple[str, str] | None = None
-    """The path of the prediction in the output, and its form. Otherwise it is the heads' output."""
+    """The prediction's path in the output, and its form. If None, the heads' output is used."""
     variance: tuple[str, str] | None = None
     stacked: bool = False
-    """The prediction holds an ensemble's members, first."""
+    """Whether the prediction stacks an ensemble's members along its first axis."""
     source: str | None = None
     """A submodule that returns the model's output."""
     entries: list[str] = field(default_factory=list)
-    """The modules around the features that receive the batch's input unchanged."""
+    """The modules on the `route` that receive the batch's input unchanged."""
     mc_dropout: int = 0
     views: dict[str, View] = field(default_factory=dict)
-    """By name. That of the input is what its module gets, and the others what theirs return."""
+    """The views by name. The input view reads its module's input, and the others the output."""
     padding: View | None = None
-    """The sequences that a module gets, in which the value `pad` marks padding."""
+    """Where to read the input sequences, whose padding is marked by the view's `pad` value."""
     profiled: str | None = None
     """The view that the credibility profile describes, if not the features."""
     called: str = ""
     """The submodule that a forward pass calls, as the user's step does. Often it is the model."""
     call: Call | None = None
-    """With what. Otherwise the batch has one of the usual layouts."""
+    """The arguments for `called`. If None, the batch has one of the usual structures."""
     targets: str | None = None
-    """Their path among a batch's items, if not the usual one. It is empty if there are none."""
+    """The targets' path in a batch. None means the usual place, and "" that there are none."""
     listed: bool = False
-    """The model takes a list with a tensor for each row."""
+    """Whether the model takes a list with a tensor for each row."""
     last_layer: View | None = None
-    """Without a head or a named layer, the features are what this gets in its first call."""
+    """Without a head or a named layer, the layer whose first input is the features."""
     targets_agree: bool = True
     """Whether a batch's targets say if the model's predictions are right."""
     probes: dict[str, list[str]] = field(default_factory=dict)
-    """Each probing detector's layers, by its name."""
+    """The names of the layers that each probing detector reads, by detector name."""
     layers: dict[str, View] = field(default_factory=dict)
-    """Where those are."""
+    """The view of each of the probes' layers."""
     pooled_layer: str | None = None
-    """One of them whose mean over positions is the features."""
+    """The probed layer, if any, whose mean over positions equals the features."""
     inputs: list[View] = field(default_factory=list)
     """Where a probe changes the input: each module that gets it, the outermost first."""
     extra_scores: dict[str, str] = field(default_factory=dict)
-    """A digest of each one's function."""
+    """A digest of each extra score's function, by name."""
     batch: Part | None = None
-    """How the reference data's batches are laid out, for those functions."""
+    """The structure of the reference data's batches, which the extra scores are given."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """For each part of such a batch, its paths among the model's arguments."""
 
@@ -120,7 +121,7 @@ class Layout:
 
     @property
     def route(self) -> list[str]:
-        """The modules around the features, one of which receives any attention mask."""
+        """The modules from the model down to the features. One of them gets any attention mask."""
         last = self.last_layer.module if self.last_layer else self.source
         return ancestors(self.layer or next(iter(self.calls), last or ""))
 
@@ -141,16 +142,16 @@ class Reading(NamedTuple):
     layout: Layout
     features: Tensor
     heads: list[Tensor]
-    """The result of each."""
+    """The output of each head."""
     prediction: Tensor = ABSENT
-    """As logits, where the model returned probabilities."""
+    """The model's prediction, with any probabilities turned back into logits."""
     variance: Tensor | None = None
     real: Tensor = ABSENT
-    """Which of the prediction's positions are no padding, if any may be."""
+    """For a task with padding, the mask of the prediction's real positions."""
 
     @property
     def members(self) -> Tensor:
-        """`[members, rows, outputs]`. Most models are one member."""
+        """The prediction as `[members, rows, outputs]`. Only an ensemble has several members."""
         if self.prediction is None:
             stacked = torch.stack(self.heads)
         else:

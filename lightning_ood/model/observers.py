@@ -1,4 +1,4 @@
-"""The observers of quantisation-aware training, which move in every forward pass, even in eval."""
+"""Freezing the observers of quantisation-aware training, which update even in eval mode."""
 
 import threading
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _switching = threading.RLock()
 
 
 def is_observer(module: nn.Module) -> bool:
-    """Or a fake quantiser. By its method, as torch and torchao each have their own classes."""
+    """Whether it is an observer or a fake quantiser. Duck-typed, to cover torch and torchao."""
     return hasattr(type(module), "calculate_qparams")
 
 
@@ -22,11 +22,11 @@ def fake_quantisers(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def not_observing(quantisers: list[nn.Module]) -> Iterator[None]:
-    """So that no row's result depends on earlier rows. Threads take turns."""
+    """Freeze the observers, so that no result depends on earlier rows. Threads take turns."""
     with _switching:
         buffers = [buffer for each in quantisers for buffer in each.buffers()]
         before = [buffer.clone() for buffer in buffers]
-        for each in filter(_has_range, quantisers):  # The others cannot quantise without looking.
+        for each in filter(_has_range, quantisers):  # One without a range must observe first.
             each.get_buffer("observer_enabled").data.zero_()
         try:
             yield
@@ -41,7 +41,7 @@ def _has_range(quantiser: Any) -> bool:
 
 
 def _restore(buffer: Tensor, values: Tensor) -> None:
-    """An observer's first look also sets the shapes."""
+    """Restore a buffer's values and its shape, which an observer's first batch may change."""
     with torch.inference_mode(buffer.is_inference()):
         if buffer.shape != values.shape:
             buffer.resize_(values.shape)

@@ -1,4 +1,4 @@
-"""From a layer's feature maps or tokens, or the model's input, to one short vector a row."""
+"""Pooling feature maps, tokens or the model's input into one short vector for each row."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -18,11 +18,11 @@ _WORDS = 2048
 
 
 class Padding:
-    """Which positions of a batch's sequences are real, from whatever the forward pass has shown.
+    """Tells a batch's real positions from its padding, by the masks seen in a forward pass.
 
     Attributes:
         named: Masks `[rows, positions]` and lengths `[rows]` that came under a usual name.
-        implied: The mask that the input's own values imply, for want of those.
+        implied: The mask that the input's own values imply, used if no named one fits.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Padding:
         self.implied: Tensor | None = None
 
     def real(self, sequences: Tensor) -> Tensor | None:
-        """For `[rows, positions, channels]`."""
+        """The mask of real positions in `[rows, positions, channels]`, or None if none fits."""
         rows, positions = sequences.shape[:2]
         for mark in (*self.named, self.implied):
             if mark is not None and mark.shape in ((rows,), (rows, positions)):
@@ -44,13 +44,13 @@ def _within(lengths: Tensor, positions: int) -> Tensor:
 
 
 def between_padding(sequences: Tensor, value: float) -> Tensor:
-    """All but the leading and trailing positions of `[rows, positions, channels]` with `value`."""
+    """A mask for `[rows, positions, channels]`, false on leading and trailing `value`s."""
     other = (sequences != value).any(2)
     return (other.cumsum(1) > 0) & (other.flip(1).cumsum(1).flip(1) > 0)
 
 
 def unpacked(output: Any) -> tuple[Tensor | None, Tensor | None]:
-    """A module's first tensor and, if that packs sequences of several lengths, their mask."""
+    """A module's first output tensor, and its mask if it came as packed or nested sequences."""
     first = output[0] if type(output) in (tuple, list) and output else output
     if isinstance(first, PackedSequence):
         values, lengths = pad_packed_sequence(first, batch_first=True)
@@ -65,12 +65,12 @@ def unpacked(output: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 def usual_channel_axis(ndim: int) -> int:
-    """Last in a sequence, and first in a feature map."""
+    """The default channel axis: last in a sequence, and just after the rows in a feature map."""
     return -1 if ndim == 3 else 1
 
 
 def mean_over(positions: Tensor, real: Tensor | None = None) -> Tensor:
-    """Of `[rows, positions, channels]`, in at least single precision."""
+    """The mean over the real positions of `[rows, positions, channels]`, in float32 or wider."""
     dtype = torch.promote_types(positions.dtype, torch.float32)
     if real is None:
         return positions.sum(1, dtype=dtype) / max(positions.shape[1], 1)
@@ -79,9 +79,10 @@ def mean_over(positions: Tensor, real: Tensor | None = None) -> Tensor:
 
 
 def perplexity(logits: Tensor, ids: Tensor, real: Tensor) -> Tensor:
-    """Of each row's real tokens after its first, from next-token logits `[rows, tokens, words]`.
+    """Each row's perplexity, from next-token logits `[rows, tokens, words]`.
 
-    It takes the vocabulary a part at a time, so that nothing of the logits' size is made.
+    Padding and the first token are left out. The vocabulary is taken in chunks, so that no tensor
+    of the logits' size is allocated.
     """
     logits, counted = logits.detach()[:, :-1], real[:, 1:] & real[:, :-1]
     totals = reduce(torch.logaddexp, (x.float().logsumexp(2) for x in logits.split(_WORDS, 2)))
@@ -90,14 +91,14 @@ def perplexity(logits: Tensor, ids: Tensor, real: Tensor) -> Tensor:
 
 
 def channel_means(maps: Tensor, axis: int) -> Tensor:
-    """Of maps with their rows first, in place of `mean_over`, whose reshaping ONNX would copy."""
+    """Each channel's mean in batch-first maps. It avoids a reshape, which ONNX would copy."""
     is_plain = (maps.ndim, axis, maps.dtype) == (4, 1, torch.float32)
     if (
         torch.compiler.is_exporting()
         and is_plain
         and all(isinstance(n, int) for n in maps.shape[2:])
     ):
-        # ONNX Runtime pools in its convolutions' blocked layout, and would leave that for a mean.
+        # ONNX Runtime can pool in its convolutions' blocked layout, but must convert it for a mean.
         return avg_pool2d(maps, maps.shape[2:]).flatten(1)
     positions = [each for each in range(1, maps.ndim) if each != axis % maps.ndim]
     return maps.mean(positions, dtype=torch.promote_types(maps.dtype, torch.float32))
@@ -106,7 +107,7 @@ def channel_means(maps: Tensor, axis: int) -> Tensor:
 def describe_image(images: Tensor) -> Tensor:
     """Each channel's mean, and the texture of their mean, for `[rows, channels, ...]`.
 
-    Of a tall image it reads a few bands of lines, which show the same texture at less cost.
+    For a tall image it reads only a few bands of lines, which show the same texture at less cost.
     """
     height, band = images.shape[2], _ORDERS + 1
     if height > _BANDS * band:
@@ -155,12 +156,12 @@ def _texture(signal: Tensor, real: Tensor | None, axes: Iterable[int]) -> Tensor
             sizes.append(mean(steps.abs(), counted))
             squares.append(mean(steps * steps, counted))
     table = torch.cat([torch.stack(squares, 1).sqrt(), torch.stack(sizes, 1)], 1)
-    floor = 1e-4 * (table[:, 0] + level.abs()) + 1e-12  # So that rounding is no texture.
+    floor = 1e-4 * (table[:, 0] + level.abs()) + 1e-12  # Keeps rounding noise out of the log.
     return (table + floor[:, None]).log().flatten(1)
 
 
 def folded(vectors: Tensor, width: int | None) -> Tensor:
-    """With at most `width` columns, each the sum of several, so that a change in any shows."""
+    """Reduce to at most `width` columns by summing several into each, so none is dropped."""
     if width is None or vectors.shape[1] <= width:
         return vectors
     return pad(vectors, (0, -vectors.shape[1] % width)).unflatten(1, (-1, width)).sum(1)

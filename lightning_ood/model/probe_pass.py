@@ -1,4 +1,4 @@
-"""A forward pass as probes see it: with whole maps and gradients, and open to being repeated."""
+"""The forward pass that probes see: it keeps whole maps and gradients, and can be repeated."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -31,13 +31,13 @@ class Pass:
 
     Attributes:
         rows: The `features`, the `logits` or a regressor's `means`, and the pooled `views` of the
-            detector's layers. If it needs gradients, compute the loss from the logits or means.
+            detector's layers. For gradients, compute the loss from the logits or means.
     """
 
     def __init__(
         self, reader: "Reader", forward: Callable[[], Any], batch: Any, needs: Mapping[str, Any]
     ) -> None:
-        """`needs` has the probes' needs as its keys, each with the layers that it applies to."""
+        """`needs` maps each need of the probes to the layers that it applies to."""
         layout = reader.layout
         self._reader, self._forward, self._batch = reader, forward, batch
         self._attached = "gradients" in needs
@@ -67,7 +67,7 @@ class Pass:
 
     @contextmanager
     def shown(self, layers: Collection[str], gradients: bool) -> Iterator[Self]:
-        """To one probe, whose own arithmetic is in full precision."""
+        """This pass as one probe sees it: with only that probe's layers, and autocast off."""
         shown = copy(self)
         shown._layers = layers
         shown.rows = self.rows.replace(views={name: self.rows.views[name] for name in layers})
@@ -81,7 +81,7 @@ class Pass:
 
     @property
     def real_input(self) -> Tensor:
-        """Which of its values are no padding."""
+        """A boolean mask shaped like `input`, which is false at padding."""
         view, given = self._reader.layout.inputs[0], self._kept_input()
         real = torch.ones_like(given, dtype=torch.bool)
         if view.form == "series":
@@ -94,22 +94,25 @@ class Pass:
         return {name: self._as_map(name, self._kept_output(name))[0] for name in self._layers}
 
     def positions(self, layer: str) -> Tensor | int:
-        """How many of a map's positions are no padding: one number, or `[rows, 1]`."""
+        """How many positions of a layer's map are not padding: one number, or `[rows, 1]`."""
         return self._as_map(layer, self._kept_output(layer))[1]
 
     def is_flat(self, layer: str) -> bool:
-        """Whether it returns one vector for each row, which is a map with one position."""
+        """Whether the layer returns one vector for each row, so that its map has one position."""
         return self._reader.layout.layers[layer].form == "flat"
 
     def input_gradient(self, loss: Tensor) -> Tensor:
-        """Of each row's `loss`, shaped like `input`."""
+        """The gradient of each row's `loss` with respect to `input`, in the same shape."""
         (slopes,) = self._gradients(loss, [self._kept_input()])
         if slopes is None:
             raise ValueError("No gradient reaches the model's input, as a layer cuts it off.")
         return self._as_input(slopes)
 
     def map_gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        """Of each row's `loss`, shaped like `maps`, without the layers that have no say in it."""
+        """The gradient of each row's `loss` with respect to each of `maps`, in the same shape.
+
+        Layers that do not affect the loss are left out.
+        """
         outputs = {name: self._kept_output(name) for name in self._layers}
         tensors: list[Any] = [first_tensor(each) for each in outputs.values()]
         slopes = zip(outputs, self._gradients(loss, tensors), strict=True)
@@ -117,7 +120,10 @@ class Pass:
         return {n: self._as_map(n, _with_first(outputs[n], x))[0] for n, x in found.items()}
 
     def again(self, input: Tensor | None = None, maps: Mapping[str, Tensor] | None = None) -> Rows:
-        """The rows of a further pass, without gradients, with this `input` or these `maps`."""
+        """Run the model again with `input` or some `maps` replaced, and return its rows.
+
+        The new pass has no gradients.
+        """
         reader, layout, maps = self._reader, self._reader.layout, maps or {}
         with torch.no_grad():
             if input is None and list(maps) == [name := layout.pooled_layer] and name:
@@ -139,7 +145,7 @@ class Pass:
     def _hooks(
         self, on_input: Callable[[Tensor], Tensor] | None, on_outputs: Mapping[str, Callable]
     ) -> Any:
-        """They replace the model's input, and the first output of each layer."""
+        """Hooks that replace the model's input, and the output of each layer's first call."""
         layout, modules = self._reader.layout, self._reader.modules
         swap: list[Tensor] = []
         done: set[str] = set()
@@ -171,7 +177,7 @@ class Pass:
         with torch.enable_grad(), _without_cudnn if recurs else nullcontext():
             yield
 
-    # The model goes on with a copy of what is kept, since it may work in place.
+    # These hooks keep a tensor and hand the model a copy, since later layers may work in place.
 
     def _keep_input(self, given: Tensor) -> Tensor:
         self._input = self._watched(given)
@@ -198,7 +204,7 @@ class Pass:
         return self._outputs[name]
 
     def _gradients(self, loss: Tensor, tensors: list[Tensor]) -> tuple[Any, ...]:
-        """Rows do not mix in eval mode, so the sum's gradient is each row's own."""
+        """Each row's gradients, taken from the summed loss, as rows do not mix in eval mode."""
         if not loss.requires_grad:
             raise ValueError(
                 "The loss has no gradient. The detector's `needs` must have 'gradients', and the "
@@ -236,7 +242,7 @@ class Pass:
 
 
 class _AttachedTaps(Taps):
-    """The model's results stay in the graph."""
+    """Taps whose copies of the model's results stay in the autograd graph."""
 
     def _copy(self, values: Tensor, rows: int = 0) -> Tensor:
         like = super()._copy(values, rows)

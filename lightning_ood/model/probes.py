@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Probes:
-    """Those that a layout names. It is false if there are none.
+    """The probing detectors and extra scores that a layout names. Falsy if there are none.
 
     Args:
         precision: The context in which the model runs.
@@ -65,7 +65,7 @@ class Probes:
         return bool(self.detectors or self._functions)
 
     def run(self, reader: "Reader", forward: Callable[[], Any], batch: Any) -> tuple[Any, Rows]:
-        """The model's output, and its rows with the views that they yield."""
+        """The model's output, and its rows with a view for each probe and extra score."""
         if torch.compiler.is_compiling():
             names = [*(each.name for each in self.detectors), *self._functions]
             raise ValueError(
@@ -80,7 +80,7 @@ class Probes:
                 with run.shown(layers, "gradients" in detector.needs) as shown:
                     found[detector.name] = detector.probe(shown)
             output, rows = run.output, run.plain_rows
-            del run  # With its graph and its maps.
+            del run  # Frees its autograd graph and feature maps.
             found |= {name: self._extra(name, reader, batch, rows) for name in self._functions}
         if not wants_graph and "gradients" in self.needs:
             output = apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
@@ -124,7 +124,10 @@ def _as_view(name: str, values: Any, rows: Rows) -> Tensor:
 
 
 def _as_the_data(layout: Layout, network: nn.Module, batch: Any) -> Any:
-    """So that one function serves labelled data, bare inputs and the guard's arguments."""
+    """Rebuild a batch in the reference data's structure, with None for the labels.
+
+    One extra score function then serves labelled data, bare inputs and the guard's arguments.
+    """
     assert layout.batch is not None
     if isinstance(batch, Arguments):
         given = batch.places(network)
@@ -145,7 +148,7 @@ def _as_the_data(layout: Layout, network: nn.Module, batch: Any) -> Any:
 def settle(
     reader: "Reader", forward: Callable[[], Any], batch: Any, labels: frozenset[str]
 ) -> None:
-    """Fill in what a new layout's probes must know from the values of one more pass."""
+    """Complete a new layout for its probes and extra scores, by running the model again."""
     layout = reader.layout
 
     def note(module: nn.Module, args: tuple, kwargs: dict[str, Any], _: None) -> dict[str, Any]:
@@ -164,12 +167,13 @@ def settle(
         _require_effect(Pass(reader, forward, batch, {"maps": changed}), changed)
     if layout.scale is not None:
         alike = {n: x for n, x in rows.views.items() if x.shape == rows.features.shape}
-        tolerance = 1e-2 * rows.features.norm()  # Of half precision.
+        tolerance = 1e-2 * rows.features.norm()  # Allows for half precision.
         pooled = (name for name, x in alike.items() if (x - rows.features).norm() < tolerance)
         layout.pooled_layer = next(pooled, None)
 
 
 def _require_effect(run: Pass, layers: list[str]) -> None:
+    """Refuse any of these layers whose map can be changed without changing the output."""
     with run.shown(layers, gradients=False) as shown:
         for name, maps in shown.maps.items():
             if shown.again(maps={name: 1 - maps}).first_column.equal(shown.rows.first_column):

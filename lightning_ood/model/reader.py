@@ -44,10 +44,10 @@ class Reader:
             if name is not None:
                 require_choice(name, "the suite's layer", self.modules)
         self.network = network_of(self.modules | {"": model}, layout.called, layout.call)
-        """What a forward pass calls."""
+        """The module that a forward pass calls."""
 
     def reading(self, layout: Layout) -> "Reader":
-        """For the same layout with other views, and without probes."""
+        """A copy of this reader that follows a variant of its layout, and runs no probes."""
         other = copy(self)
         other.layout, other.probes = layout, None
         return other
@@ -57,7 +57,7 @@ class Reader:
         return self.task.find_targets(batch, labels_by(get_labels, self.layout.targets))
 
     def recording(self, batch: Any = None) -> Taps:
-        """Watch one forward pass."""
+        """A context manager whose hooks record one forward pass."""
         return Taps(self.layout, self.modules, self.pool, batch)
 
     def read(self, forward: Callable[[], Any], batch: Any = None) -> tuple[Any, Rows | None]:
@@ -76,7 +76,7 @@ class Reader:
     def run(
         self, forward: Callable[[], Any], batch: Any = None, once: bool = False
     ) -> tuple[Any, Rows]:
-        """As `read`, but it must succeed. Unless `once`, it runs the probes and MC dropout."""
+        """Like `read`, but raises if there are no rows. `once` skips probes and MC dropout."""
         if self.probes and not once:
             output, rows = self.probes.run(self, forward, batch)
         else:
@@ -103,13 +103,13 @@ class Reader:
         return rows
 
     def returned_logits(self, recording: Taps) -> Tensor:
-        """From the model's own results, where `rows` would leave them to the head."""
+        """The logits as the model computed them, even where `rows` leaves them to the head."""
         layout = self.layout
         logits = self.required(self.reading(replace(layout, scale=None)).rows(recording)).logits
         return logits if layout.output else logits * (layout.scale or 1)
 
     def rows(self, recording: Taps) -> Rows | None:
-        """None unless the recording is of exactly one whole forward pass."""
+        """The recorded rows, or None unless exactly one whole forward pass was recorded."""
         layout, kept = self.layout, recording.kept
         expected: dict[Any, int] = {("head", name): count for name, count in layout.calls.items()}
         expected |= {
@@ -141,7 +141,7 @@ class Reader:
         return self.task.read(reading).replace(views=viewed)
 
     def passes(self, recording: Taps) -> list[Tensor]:
-        """The features or else the prediction, each time that they were made."""
+        """The features, or else the prediction, of each forward pass in the recording."""
         layout, kept = self.layout, recording.kept
         if layout.layer is not None or layout.last_layer is not None:
             found = kept["layer"]
@@ -152,7 +152,7 @@ class Reader:
         return [each for each in found if each is not None]
 
     def head(self) -> Head | None:
-        """The members' heads as one."""
+        """The linear head. An ensemble's heads are joined into one that gives their mean."""
         layout = self.layout
         if not layout.heads or not layout.outputs:
             return None
@@ -162,7 +162,7 @@ class Reader:
         return Head(torch.cat([head.weight for head in heads], 1), bias).scaled(1 / len(heads))
 
     def feature_head(self) -> Head | None:
-        """That head, if the features are what enters it."""
+        """The linear head, or None if the features are not its input."""
         return self.head() if self.layout.layer is None or self.layout.scale is not None else None
 
     @cached_property

@@ -14,10 +14,11 @@ from lightning_ood.private import is_dtensor
 
 
 class _Splits:
-    """A parallel layer may return its own part as a plain tensor, which says nothing of that.
+    """Tracks which plain tensors are only one rank's slice of an activation.
 
-    Until the next such layer, a tensor of that shape which differs between the ranks is a part too,
-    as after an activation function. `Lockstep.require_whole` refuses any that this misses.
+    A parallel layer may return its slice as a plain tensor. Until the next such layer, any tensor
+    of that shape which differs between ranks is a slice too, as after an activation function.
+    `Lockstep.require_whole` refuses any that this misses.
     """
 
     def __init__(self) -> None:
@@ -37,7 +38,7 @@ class _Splits:
 
     @torch.no_grad()
     def whole(self, tensor: Any) -> Tensor:
-        self.note_returned(None, None, tensor)  # A recording's hook may come before that one.
+        self.note_returned(None, None, tensor)  # A recording's hook may run before this hook.
         if is_dtensor(tensor):
             return tensor.full_tensor()
         if self._latest is None or tensor.shape != self._latest[0]:
@@ -48,7 +49,7 @@ class _Splits:
             parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
             dist.all_gather(parts, own, group)
         is_copy = all(part.allclose(parts[0], 0, 0, equal_nan=True) for part in parts)
-        parts[dist.get_rank(group)] = own  # So that it is seen to derive from the batch.
+        parts[dist.get_rank(group)] = own  # Lets `Flow` see that the result derives from the batch.
         return tensor if is_copy else torch.cat(parts, axis)
 
 
@@ -57,13 +58,13 @@ _splits: ContextVar[_Splits | None] = ContextVar("splits", default=None)
 
 @contextmanager
 def reassembling(layers: list[nn.Module]) -> Iterator[None]:
-    """While these tensor-parallel layers run, `reassembled` works."""
+    """Hook these tensor-parallel layers, so that `reassembled` can gather their outputs."""
     if not layers or _splits.get() is not None:
         yield
         return
     splits = _Splits()
     with ExitStack() as hooks:
-        for layer in layers:  # On either side of the hook that makes its result a plain tensor.
+        for layer in layers:  # Before and after torch's hook that turns a DTensor into a tensor.
             hooks.enter_context(layer.register_forward_hook(splits.note_result, prepend=True))
             hooks.enter_context(layer.register_forward_hook(splits.note_returned))
         hooks.callback(_splits.set, None)
@@ -72,7 +73,7 @@ def reassembling(layers: list[nn.Module]) -> Iterator[None]:
 
 
 def reassembled(value: Any) -> Any:
-    """With whole tensors. All tensor-parallel ranks must call this at the same point of a pass."""
+    """Gather any split tensors in `value`. All tensor-parallel ranks must call this together."""
     if (splits := _splits.get()) is None:
         return value
     return apply_to_collection(value, Tensor, splits.whole, allow_frozen=True)

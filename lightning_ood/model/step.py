@@ -25,57 +25,58 @@ from lightning_ood.model.flow import PREDICTION, Flow, in_batch, paths_of
 from lightning_ood.model.hooks import Recording, Tap, submodules, uncompiled
 from lightning_ood.model.trace import is_layer
 
-# Hugging Face's other names for targets, and for what its collators make of them.
+# Hugging Face's other names for targets, and for the inputs that its collators derive from them.
 _LABEL_ENDINGS = ("labels", "_positions", "decoder_input_ids", "decoder_attention_mask")
 
-# All watches of a model end together, or one callback would take another's passes for the step's.
+# The open hooks, by model id. All watches of a model end together, or one callback would mistake
+# another's forward passes for the step's.
 _open: dict[int, ExitStack] = {}
 
 
 class Way(NamedTuple):
-    """A way to run the model without the labels."""
+    """A way to run the model without the labels: which module to call, and with what."""
 
     module: str
     call: Call | None
     is_partial: bool = False
-    """The step runs further layers on its result, which is therefore no prediction."""
+    """Whether the step runs further layers on the result, which is then no prediction."""
 
 
 class Lesson(NamedTuple):
-    """What a step has shown."""
+    """What a watched step showed: how to call the model, and where the targets are."""
 
     ways: tuple[Way, ...] = ()
-    """Its own call first. If that had labels, the calls inside it follow, as it may need them."""
+    """The step's own call, then the calls inside it as fallbacks if it was given labels."""
     targets: str | None = None
-    """As `Layout.targets`."""
+    """The path of the targets in the batch, as in `Layout.targets`."""
     problem: str = ""
-    """Why no call of ours could match the step's."""
+    """An error message, if the step's call cannot be reproduced."""
 
 
 @dataclass
 class _Seen:
-    """A call of a module."""
+    """One call of a module during the step."""
 
     name: str
     parent: "_Seen | None"
     tag: str
-    """Marks all that derives from its result."""
+    """The `Flow` mark on every tensor that derives from the call's result."""
     names: list[str]
-    """Of the arguments, with the positional ones first."""
+    """The arguments' names, positional ones first."""
     positional: int
     parts: list[Part | None]
     origins: list[frozenset[str]]
     result: tuple[weakref.ref, Tensor] | None = None
     takers: list["_Seen"] = field(default_factory=list)
-    """The calls that got its result, and nothing else."""
+    """The later calls whose only argument was this call's result."""
 
 
 class StepWatch:
-    """Inside `with`, notes each call of a module, and what a loss compares.
+    """A context manager that records each module call of a step, and what its loss compares.
 
     Attributes:
-        batch: A copy that the step cannot change.
-        inputs: A few values of each row that a layer got, by layer, with the latest layer last.
+        batch: A copy of the batch that the step cannot change.
+        inputs: Samples of each layer's inputs, by layer name. The layer that ran last comes last.
     """
 
     def __init__(self, model: nn.Module, batch: Any) -> None:
@@ -109,7 +110,10 @@ class StepWatch:
 
     @contextmanager
     def _watching_forward(self) -> Iterator[None]:
-        """A hook would miss `self.forward(x)`, and under DDP take the step itself for a call."""
+        """Watch the model by wrapping its `forward`.
+
+        A hook would miss `self.forward(x)`, and under DDP would mistake the step itself for a call.
+        """
         model = self._modules[""]
         forward, own = model.forward, vars(model).get("forward")
 
@@ -159,13 +163,16 @@ class StepWatch:
         if any(True for _ in self._modules[seen.name].parameters(recurse=False)):
             self.flow.mark(made, frozenset([PREDICTION]))
         if seen.parent is None and isinstance(output, Tensor) and output.ndim:
-            for earlier in self._seen:  # As from a layer that works in place, or has nothing to do.
+            for earlier in self._seen:  # An in-place or identity layer returns the same tensor.
                 if earlier.result and earlier.result[0]() is output:
                     earlier.result = None
             seen.result = weakref.ref(output), _glimpse(output)
 
     def lesson(self) -> Lesson:
-        """It has no ways if the step ran no weights, or only on inputs that it had prepared."""
+        """What the step showed about calling the model.
+
+        The lesson has no ways if the step ran no weights, or ran them only on preprocessed inputs.
+        """
         outermost = [s for s in self._seen if s.parent is None and s.name in self._weighted]
         if not outermost:
             return Lesson()
@@ -173,7 +180,7 @@ class StepWatch:
         calls = [(each, call) for each in outermost if (call := _call(each, labels))]
         if not calls:
             return Lesson(targets=self._targets(in_batch(*outermost[0].origins), labels))
-        # A teacher or a frozen copy may run too, but is not what the loss holds to the labels.
+        # A teacher or a frozen copy may run too, but the loss does not compare it with the labels.
         judged = frozenset().union(*(each.sources for each in self.flow.meetings))
         chosen, call = max(calls, key=lambda each: (each[0].tag in judged, self._trains(each[0])))
         had_labels = call != _call(chosen, frozenset(), by_name=False) or any(
@@ -195,7 +202,7 @@ class StepWatch:
         return {each.name for each in self._seen}
 
     def has_made(self, way: Way) -> bool:
-        """Whether the same call was among those watched, however deep."""
+        """Whether this way's call was among those watched, at any depth."""
         assert way.call is not None
         alone = Call(way.call.args, way.call.kwargs)
         same = (s.name == way.module and _call(s, frozenset()) == alone for s in self._seen)
@@ -205,7 +212,7 @@ class StepWatch:
         return any(each.requires_grad for each in self._modules[seen.name].parameters())
 
     def _chain_from(self, first: _Seen) -> list[_Seen]:
-        """As far as one module after another takes the result, up to the last with weights."""
+        """The calls that each take the previous one's result, up to the last with weights."""
         chain = [first]
         while len(chain[-1].takers) == 1:
             chain += chain[-1].takers
@@ -214,7 +221,7 @@ class StepWatch:
         return chain
 
     def _labels(self, first: _Seen) -> frozenset[str]:
-        """What the loss compares with. If that is the input too, the model learns from it alone."""
+        """The batch paths that the loss compares with. Empty if the input is its own target."""
         named = zip(first.names, first.origins, strict=True)
         inputs = (in_batch(each) for name, each in named if not _is_label(name))
         leading = next(filter(None, inputs), frozenset())
@@ -222,6 +229,7 @@ class StepWatch:
         return frozenset() if len(leading) == 1 and leading <= compared else compared
 
     def _targets(self, inputs: frozenset[str], labels: frozenset[str]) -> str | None:
+        """The value for `Layout.targets`: a path, "" for no targets, or None for the usual."""
         usual: frozenset[str] = frozenset()
         with suppress(ValueError):
             usual = paths_of(usual_targets, self.batch)
@@ -244,7 +252,10 @@ def _is_label(name: str) -> bool:
 
 
 def _call(seen: _Seen, labels: frozenset[str], by_name: bool = True) -> Call | None:
-    """With None for the labels, if all its other arguments are constants or parts of the batch."""
+    """The call, with None for its labels.
+
+    Returns None if the step computed any other argument, or if no argument is a part of the batch.
+    """
     parts: list[Part] = []
     for name, part, origins in zip(seen.names, seen.parts, seen.origins, strict=True):
         paths = in_batch(origins)
@@ -262,7 +273,7 @@ def _call(seen: _Seen, labels: frozenset[str], by_name: bool = True) -> Call | N
 
 
 def _glimpse(values: Tensor) -> Tensor:
-    """A few values of each row."""
+    """A copy of at most 64 evenly spaced values of each row, for cheap comparisons."""
     if values.is_nested or values.layout != torch.strided or not values.numel():
         return torch.zeros(1, 0)
     rows = values.detach().reshape(values.shape[0], -1)

@@ -32,9 +32,10 @@ _INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Taps(Recording):
-    """Keeps `("head", name)`, `("view", name)`, `"layer"` and `"output"`, as a layout says.
+    """The hooks that record one forward pass at the places that a layout names.
 
-    `"layer"` is the features, wherever they are not what enters a head.
+    The keys of `kept` include `("head", name)`, `("view", name)`, `"output"` and `"layer"`, which
+    holds the features when they are not a head's input.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Taps(Recording):
         self._padding = pooling.Padding()
         self._padding.named += padding_marks(batch)
         inputs = first_tensor(batch)
-        # In a list of grey images the first tensor only seems to be one row.
+        # In a list of grey images, the first tensor's leading 1 is a channel and not a batch size.
         self._is_single = inputs is not None and inputs.shape[0] == 1 and not layout.listed
         self._ids: Tensor | None = None
         places: dict[Any, tuple[str, Tap]] = {}
@@ -75,7 +76,7 @@ class Taps(Recording):
             self._ids = given
 
     def real(self, sequences: Tensor) -> Tensor:
-        """Which positions of `[rows, positions, ...]` are no padding."""
+        """The mask of the positions in `[rows, positions, ...]` that are not padding."""
         real = self._padding.real(sequences)
         return torch.ones_like(sequences[:, :, 0], dtype=torch.bool) if real is None else real
 
@@ -100,7 +101,10 @@ class Taps(Recording):
         return self._summary(view, self._given(("view", INPUT), view, args, kwargs), None)
 
     def _given(self, key: Any, view: View, args: tuple, kwargs: dict) -> Tensor | None:
-        """What a module gets first. The model's last call counts, as DDP's first is the step."""
+        """The input of a submodule's first call, or of any call of the model itself.
+
+        For the model the last call is the one that counts, as under DDP its first is the step.
+        """
         if view.module and self.kept[key]:
             return None
         given = first_input(by_parameter(self._modules[view.module], args, kwargs))
@@ -126,13 +130,13 @@ class Taps(Recording):
         return wanted
 
     def _copy(self, values: Tensor, rows: int = 0) -> Tensor:
-        """With an axis of rows again, where the model has squeezed a single row's away."""
+        """A float copy, with the batch axis restored if the model squeezed a single row's away."""
         values = as_float(values, "the model's output").clone()
         is_squeezed = self._is_single and values.shape[rows : rows + 1] != (1,)
         return values.unsqueeze(rows) if is_squeezed else values
 
     def features(self, output: Any, axis: int | None = None) -> Tensor | None:
-        """As `[rows, width]`, or None if the attention mask was not seen."""
+        """The output pooled to `[rows, width]`, or None if a required mask was not seen."""
         layout, (values, real) = self._layout, pooling.unpacked(output)
         if values is None:
             return None
@@ -155,7 +159,7 @@ class Taps(Recording):
         return as_float(pooling.mean_over(tokens.detach(), real), "features")
 
     def _summary(self, view: View, values: Tensor | None, real: Tensor | None) -> Tensor | None:
-        """`[rows, width]`, and finite: the model may itself fill in an input's missing values."""
+        """A view as `[rows, width]`, made finite, as a model may accept inputs with NaNs."""
         if values is not None and self._is_single and values.ndim == view.ndim - 1:
             values = values.unsqueeze(view.rows)
         if values is None or values.ndim != view.ndim:

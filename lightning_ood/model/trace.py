@@ -36,17 +36,19 @@ _LAST_AXIS_WIDTHS = ("out_features", "embedding_dim", "embed_dim", "hidden_size"
 
 
 class UnknownOutputError(ValueError):
-    """No task that reads the model's output can be told. Unless one was named, that is no error."""
+    """The output fits no task. Discovery falls back on `generic` unless a task was named."""
 
 
 class LinearCall(NamedTuple):
+    """One call of a linear layer that could be the head, with its input and its result."""
+
     name: str
     call: int
     features: Tensor
     result: Tensor
 
     def link_to(self, returned: Tensor) -> str | None:
-        """The function that turns this result into `returned`, if a usual one does."""
+        """The name of the link function that turns this result into `returned`, or None."""
         if returned.squeeze().shape != self.result.squeeze().shape:
             return None
         for name, link in _LINKS.items():
@@ -75,16 +77,16 @@ class Prediction(NamedTuple):
 
     path: str
     values: Tensor
-    """Of the first member, if `stacked`."""
+    """The predicted values, or only the first member's if `stacked`."""
     calls: list[LinearCall]
-    """Those that made it."""
+    """The linear calls that made the prediction."""
     link: str | None = None
-    """What lies between their results and it, if that is a usual function."""
+    """The function, such as softmax, from their results to the prediction, if it is known."""
     stacked: bool = False
 
     @property
     def is_adjusted(self) -> bool:
-        """Whether it is the one head's logits after some other change, and so the real logits."""
+        """Whether the model changes its one head's result in an unknown way to get the logits."""
         width = self.values.shape[1:].numel()
         alike = [call.result.shape[-1] for call in self.calls] == [width]
         return self.link is None and alike and self.values.is_floating_point()
@@ -97,7 +99,7 @@ class Step(NamedTuple):
     call: int
     shape: torch.Size
     depth: int
-    """How many layers with weights have run by its end."""
+    """How many layers with weights have run by the end of this call."""
     is_floating: bool
     packed: bool
     from_input: bool
@@ -106,16 +108,16 @@ class Step(NamedTuple):
     version: int
     origins: frozenset[str]
     given: "Step | None" = None
-    """For a layer with weights, the like about the tensor that it got."""
+    """For a layer with weights, the same record with the shape and type of its input."""
 
 
 class Arrival(NamedTuple):
-    """What a module got, at or before the first layer with weights."""
+    """The input of a module that starts no later than the first layer with weights."""
 
     name: str
     source: Tensor
     tensor: Tensor
-    """A copy, as it was then."""
+    """A copy of `source`, made before the module could change it in place."""
 
     @property
     def is_numeric(self) -> bool:
@@ -123,7 +125,7 @@ class Arrival(NamedTuple):
 
 
 class Trace:
-    """Keeps shapes, and values only of the input and of the linear layers that could be a head."""
+    """A record of one forward pass: all shapes, and the values of inputs and possible heads."""
 
     def __init__(
         self, model: nn.Module, forward: Callable[[], Any], batch: Any, heads: list[str]
@@ -205,18 +207,18 @@ class Trace:
         return f"The last linear layers that ran: {list(ran)[-8:]}" if ran else "No nn.Linear ran"
 
     def forget(self, labels: frozenset[str]) -> None:
-        """All that derives from these parts of the batch, so that none of it is ever read."""
+        """Drop every record that derives from these labels, so that no view can read them."""
         self.steps = [step for step in self.steps if not step.origins & labels]
         self.arrivals = [a for a in self.arrivals if not self.flow.origins(a.source) & labels]
 
     @property
     def token_ids(self) -> Tensor | None:
-        """`[rows, tokens]`, if the model starts by embedding those."""
+        """The token ids, `[rows, tokens]`, if the model's first layer is an embedding."""
         embeds = isinstance(self.first_layer, nn.Embedding) and self.arrivals
         return self.arrivals[-1].tensor if embeds and self.arrivals[-1].tensor.ndim == 2 else None
 
     def is_causal(self, path: str) -> bool:
-        """Whether no token but the last shows, in this output, that the last one has changed."""
+        """Whether changing the last token leaves the output at `path` the same for the rest."""
         ids, layer = self.token_ids, self.first_layer
         assert ids is not None
         assert isinstance(layer, nn.Embedding)
@@ -228,13 +230,13 @@ class Trace:
             fits = args and args[0].shape == ids.shape
             return ((args[0] + (real & ~earlier)) % layer.num_embeddings,) if fits else None
 
-        with layer.register_forward_pre_hook(change, prepend=True):  # Before they become a DTensor.
+        with layer.register_forward_pre_hook(change, prepend=True):  # Before ids become a DTensor.
             changed = tensors_in(self._forward())[path]
         before, after = (each[..., :64][earlier].float() for each in (self.outputs[path], changed))
         return not (before - after).norm() > 1e-5 * before.norm()
 
     def maker_of(self, returned: Tensor) -> tuple[LinearCall, str] | None:
-        """The last linear call whose result this is, and the link between them."""
+        """The last linear call that produced `returned`, and the link function between them."""
         links = ((call, call.link_to(returned)) for call in reversed(self.linear))
         return next(((call, link) for call, link in links if link), None)
 
@@ -246,7 +248,7 @@ class Trace:
         return members if len(members) == len(returned) else []
 
     def form_of(self, prediction: Tensor, softmax: bool) -> str:
-        """What turned logits into a prediction that no linear layer's result explains."""
+        """Guess from its values whether a prediction is a softmax, a sigmoid or raw logits."""
         if softmax and prediction.shape[1:2] not in ((), (1,)):
             return "softmax" if are_probabilities(prediction).all() else "identity"
         # Small logits can lie between 0 and 1 too, so a sigmoid must also have run.
@@ -270,7 +272,7 @@ class Trace:
         return next((step.shape for step in self.steps if step.name == layer), None)
 
     def channel_axis(self, layer: str | None, shape: torch.Size) -> int | None:
-        """Where the channels are, by the width of the nearest earlier layer that declares one."""
+        """The channel axis, found from the width that the nearest earlier layer declares."""
         names = [step.name for step in self.steps]
         for step in reversed(self.steps[: names.index(layer) + 1 if layer in names else None]):
             if isinstance(module := self.modules[step.name], nn.RNNBase) and len(shape) == 3:
@@ -283,14 +285,14 @@ class Trace:
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether it has weights, and no modules inside it."""
+    """Whether the module has weights and no submodules."""
     inner = [each for key, each in module.named_children() if key != "parametrizations"]
     return _has_weights(module) and not inner
 
 
 def _has_weights(module: nn.Module) -> bool:
-    """Of its own, as a matrix or a kernel. Those of a normalisation do not count."""
-    if isinstance(module, nn.utils.parametrize.ParametrizationList):  # Its layer counts for it.
+    """Whether the module itself holds a matrix or a kernel. A norm's vectors do not count."""
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):  # Counted with its layer.
         return False
     own = getattr(module, "parametrizations", None) or list(module.parameters(recurse=False))
     return isinstance(own, nn.ModuleDict) or any(each.ndim > 1 for each in own)

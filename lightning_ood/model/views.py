@@ -1,4 +1,4 @@
-"""Choosing where else to read a model than at its head: the input, and stages over its depth."""
+"""Choosing the views: where to read a model besides its head, at the input and inner stages."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,12 +28,12 @@ def locate_views(
     """Fill in the named views or, without names, the default ones.
 
     Args:
-        wants_features: No head or named layer gives them.
+        wants_features: Also find the features, as no head or named layer gives them.
     """
     first = next((each for each in trace.arrivals if each.is_numeric), None)
     given = _input_view(trace, rows, layout.outputs, first)
     layout.padding = _padding(trace, rows, given)
-    own, layout.views = layout.views, {}  # The task's.
+    own, layout.views = layout.views, {}  # `own` holds the views that the task added.
     if wants_features:
         layout.last_layer = _last_layer(layout, trace, rows)
     if hints.views is None:
@@ -60,6 +60,7 @@ def locate_views(
 def _locate_probe(
     layout: Layout, trace: Trace, rows: int, detector: ProbingDetector, given: View | None
 ) -> None:
+    """Check that the model meets a probing detector's needs, and record the layers it reads."""
     name, task = detector.name, task_named(layout.task)
     has_logits = task.has_logits and not task.dense
     outputs = {"logits": has_logits, "softmax": has_logits and task.softmax}
@@ -91,8 +92,11 @@ def _locate_probe(
 
 
 def _is_spent(trace: Trace, step: Step) -> bool:
-    """Whether layers have read its tensor already, as BERT's pooler has when BERT returns it."""
-    # One tensor has one weak reference, which outlives it.
+    """Whether later layers ran between the making of this output and the module's return.
+
+    BERT's pooler, for example, has already read the tokens when BERT returns them.
+    """
+    # Weak references to one tensor are the same object, even after the tensor is freed.
     return any(each.tensor is step.tensor and each.depth < step.depth for each in trace.steps)
 
 
@@ -116,7 +120,7 @@ def _required(view: View | None, name: str) -> View:
 
 
 def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
-    """The last layer that gets features of each row, unless that is only an adapter's second."""
+    """The view of the last layer whose input has features for each row, skipping an adapter."""
     found, length = [], _padded_length(layout, trace, rows)
     for step in reversed(trace.steps):
         if step.given is None or step.call or not step.from_input:
@@ -126,7 +130,7 @@ def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
                 view.channels = 1 if hasattr(trace.modules[step.name], "kernel_size") else -1
             if width := _width(step.given, view, rows, length):
                 found.append((width, step, view))
-    if len(found) >= 3:  # An adapter goes down and up again, beside its layer.
+    if len(found) >= 3:  # A low-rank adapter projects down and up again, beside its base layer.
         (rank, up, _), (width, down, _), (base_width, base, _) = found[:3]
         if up.shape == base.shape and width == base_width and down.shape[-1] == rank < width:
             found = found[2:]
@@ -134,7 +138,7 @@ def _last_layer(layout: Layout, trace: Trace, rows: int) -> View | None:
 
 
 def _width(step: Step, view: View, rows: int, padded_length: int | None) -> int:
-    """Of a step's pooled vectors, or 0 if padding could not be left out of them."""
+    """The width of a step's pooled vectors, or 0 if padding could not be masked out of them."""
     channels = step.shape[view.channels] if view.form == "pooled" else step.shape[1:].numel()
     positions = step.shape.numel() // max(rows * channels, 1)
     is_other = view.form == "pooled" and positions != padded_length and not step.packed
@@ -161,16 +165,16 @@ def _output_view(trace: Trace, rows: int, step: Step) -> View | None:
 
 
 def _row_axis(rows: int, shape: Sequence[int]) -> int | None:
-    """0, or 1 for sequences that come time first. None if neither has the rows."""
+    """The batch axis: 0, or 1 for time-first sequences. None if neither has size `rows`."""
     axes = (0, 1) if len(shape) in (2, 3) else (0,)
     return next((axis for axis in axes if shape[axis] == rows), None)
 
 
 def _stages(layout: Layout, trace: Trace, rows: int) -> list[tuple[Step, View]]:
-    """The stem, then the outermost module that ends in each further part of the depth.
+    """The default inner views: the stem, then one module in each further quarter of the depth.
 
-    Depth counts layers with weights. An outermost module ends on the trunk, not inside a residual
-    branch, and the last of those at one depth comes after the activation.
+    Depth counts layers with weights. Each quarter gives its last outermost module, whose output is
+    on the trunk and not inside a residual branch, and comes after the activation.
     """
     usable = _usable_steps(layout, trace, rows)
     if not usable:
@@ -221,13 +225,13 @@ def _padded_length(layout: Layout, trace: Trace, rows: int) -> int | None:
 
 
 def _takers(trace: Trace, first: Arrival) -> list[str]:
-    """The modules that get that same tensor. The last runs whichever of them a step calls."""
+    """The modules that get this input unchanged. The last runs whichever one a step calls."""
     same = [each for each in trace.arrivals if each.source is first.source]
     return [each.name for each in same if each.tensor.allclose(first.tensor, 0, 0, True)]
 
 
 def _input_view(trace: Trace, rows: int, outputs: int, first: Arrival | None) -> View | None:
-    """The first tensor of numbers that the model gets, read as its first layer reads it."""
+    """The view of the model's input, with its axes taken as the first layer takes them."""
     if first is None:
         return None
     name, shape = _takers(trace, first)[-1], first.tensor.shape
@@ -239,8 +243,8 @@ def _input_view(trace: Trace, rows: int, outputs: int, first: Arrival | None) ->
     slides = width == 1 and isinstance(layer, nn.Conv1d | nn.RNNBase)
     slides = slides or bool(trace.marks) or values > _SERIES_VALUES * 2
     if not axis and (values == width or (len(shape) <= 2 and not slides)):
-        # A network with two outputs keeps next to nothing of its input, however wide that is. One
-        # whose output is not read, which has 0, is not trusted to keep more.
+        # A network with up to two outputs keeps next to nothing of its input, however wide that is.
+        # The same is assumed if the output is not read, in which case `outputs` is 0.
         leads = values <= TABLE_COLUMNS or outputs <= 2
         return View(name, "flat", len(shape), width=values, leads=leads)
     order = (1, -1) if hasattr(layer, "kernel_size") else (-1, 1)
@@ -255,7 +259,7 @@ def _input_view(trace: Trace, rows: int, outputs: int, first: Arrival | None) ->
 
 
 def _padding(trace: Trace, rows: int, given: View | None) -> View | None:
-    """Where token ids, or series that end in zeros, show their own padding."""
+    """The view that finds padding from the input's values: a pad id, or a series' zeros."""
     layer, last = trace.first_layer, trace.arrivals[-1] if trace.arrivals else None
     if (
         isinstance(layer, nn.Embedding | nn.EmbeddingBag)
@@ -275,6 +279,6 @@ def _padding(trace: Trace, rows: int, given: View | None) -> View | None:
 
 
 def _repeated_end(ids: Tensor) -> int:
-    """The id that sequences most often end in twice over, which no text does. By default 0."""
+    """Guess the pad id: the commonest id that is doubled at a sequence's end, or else 0."""
     ends = ids[:, -1][(ids[:, -2:] == ids[:, -1:]).all(1)]
     return int(ends.cpu().mode().values) if len(ends) and ids.shape[1] > 1 else 0

@@ -21,7 +21,7 @@ Fingerprint = dict[str, str]
 
 
 class Weight(NamedTuple):
-    """A module's own parameter or buffer. Of a sharded model's, only `whole` needs other ranks."""
+    """One parameter or buffer of a module. If it is sharded, only `whole` needs other ranks."""
 
     module: nn.Module
     key: str
@@ -40,7 +40,7 @@ class Weight(NamedTuple):
         return lockstep.whole(*self) if lockstep else self.held
 
     def local(self) -> Tensor:
-        """This rank's part. Autograd does not see a change to it."""
+        """This rank's shard, or the whole tensor if unsharded. Autograd does not see changes."""
         shards = _shards()
         return (shards.local(*self) if shards else self.held).data
 
@@ -56,7 +56,10 @@ def _shards() -> "Shards | None":
 
 
 def _places(model: nn.Module, observed: bool = False) -> Iterator[tuple[str, Weight]]:
-    """Quantisation's observers change their buffers in any pass, so those need `observed`."""
+    """Each saved parameter and buffer by name.
+
+    Quantisation observers change their buffers in every pass, so these count only if `observed`.
+    """
     for prefix, module in model.named_modules():
         own = list(module.named_parameters(prefix, recurse=False))
         if observed or not is_observer(module):
@@ -72,7 +75,7 @@ def weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def shapes_in(model: nn.Module) -> set[tuple[str, torch.Size]]:
-    """Of its parameters."""
+    """The name and the unsharded shape of each of the model's parameters."""
     names = {plain_name(name) for name, _ in model.named_parameters()}
     return {(name, each.shape) for name, each in _places(model) if name in names}
 
@@ -87,12 +90,12 @@ def linear_map(layer: nn.Module) -> Any:
 
 
 def dtype_of(model: nn.Module) -> torch.dtype | None:
-    """That of its first floating-point parameter, if it has one."""
+    """The dtype of the model's first floating-point parameter, if it has one."""
     return next((each.dtype for each in model.parameters() if each.is_floating_point()), None)
 
 
 def fingerprint(model: nn.Module, *, castable: bool = False) -> Fingerprint:
-    """With `castable`, it also stands for the same weights cast to float16 or bfloat16."""
+    """A digest of each weight. With `castable`, float16 and bfloat16 casts match it too."""
     found = {}
     for name, weight in _places(model):
         forms = [tensor := weight.whole().detach().cpu()]
@@ -117,13 +120,13 @@ def differences(saved: Mapping[str, str], current: Fingerprint) -> list[str]:
 
 
 def under(prefix: str, whole: Fingerprint) -> Fingerprint:
-    """That of the submodule of this name."""
+    """The part of a fingerprint that belongs to the submodule named `prefix`."""
     start = f"{prefix}." if prefix else ""
     return {name.removeprefix(start): d for name, d in whole.items() if name.startswith(start)}
 
 
 def are_among(saved: Mapping[str, str], values: Mapping[str, Tensor]) -> bool:
-    """Whether a checkpoint's values, which may leave out frozen ones, are these weights."""
+    """Whether a checkpoint's `values` match the fingerprint. They may omit frozen weights."""
     shared = [name for name in reversed(list(saved)) if name in values]  # The head differs first.
     return bool(shared) and all(_digest(values[name].detach()) in saved[name] for name in shared)
 
@@ -133,9 +136,9 @@ def short_name(saved: Mapping[str, str]) -> str:
 
 
 def nudged(model: nn.Module) -> dict[str, Tensor]:
-    """Other values for the trainable parameters that start at a constant.
+    """Perturbed values for the trainable parameters that are filled with one constant.
 
-    An adapter that starts at zero, or a temperature at one, hides its part until it has trained.
+    An adapter that starts at zero, or a temperature at one, has no visible effect until trained.
     """
     generator, values = torch.Generator().manual_seed(0), {}
     for name, weight in _places(model):
@@ -150,7 +153,7 @@ def nudged(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """With other weights, such as a checkpoint's, for a while. It reads each of them once."""
+    """Temporarily give the model other weights, such as a checkpoint's. Each is read once."""
     changed = {name: each for name, each in _places(model, observed=True) if name in values}
     _come_to_rest()
     own = {each: each.local().to("cpu", copy=True) for each in changed.values()}
@@ -166,7 +169,7 @@ def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
 
 
 def _come_to_rest() -> None:
-    """Shards can change once no rank needs them, and none has gathered them."""
+    """Wait for all ranks and free any gathered weights, so that the shards can be changed."""
     distributed.meet()
     if shards := _shards():
         shards.reshard()
