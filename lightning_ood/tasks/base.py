@@ -31,15 +31,15 @@ class Task:
     name: ClassVar[str]
     has_logits: ClassVar[bool] = True
     softmax: ClassVar[bool] = False
-    """Its logits are of classes that exclude each other."""
+    """Whether the logits are of mutually exclusive classes."""
     labelled: ClassVar[bool] = False
-    """Its target is one class a row, which detectors may use."""
+    """Whether the target is one class for each row, which detectors may use."""
     dense: ClassVar[bool] = False
-    """It predicts at each position of an input, so a detector on its logits gives a map."""
+    """Whether the model predicts at each pixel or token, so a logit detector gives a map."""
     padded: ClassVar[bool] = False
-    """Some of those positions may be padding."""
+    """Whether some of a dense task's positions may be padding."""
     predicts: ClassVar[bool] = True
-    """Its rows hold the model's output, and not only features."""
+    """Whether the rows hold the model's output, and not only features."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -75,6 +75,7 @@ class Task:
     def targets(
         self, given: Tensor, rows: Rows, outputs: int, ood_label: float, ignore_index: int
     ) -> Targets:
+        """Parse a batch's targets, and mark those that are OOD, ignored or invalid."""
         table = given.reshape(*given.shape[:1], -1)
         self._require_fitting(table.shape[-1] in self.target_widths(outputs), given, rows, outputs)
         unknown, ignored = (table == ood_label).all(1), (table == ignore_index).all(1)
@@ -93,25 +94,25 @@ class Task:
         return (outputs,)
 
     def parse(self, table: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The values of a `[rows, width]` table of targets, and which rows are odd."""
+        """The values of a `[rows, width]` table of targets, and which rows are invalid."""
         return table.to(rows.dtype), table.new_zeros(len(table)).bool()
 
     def reference_rows(self, rows: Rows, targets: Targets | None) -> Rows:
-        """What detectors are to be fitted on."""
+        """The rows to fit detectors on: all but those with an OOD or ignored target."""
         if targets is None or not (dropped := targets.unknown | targets.ignored).any():
             return rows
         return rows[~dropped]
 
     def counted(self, rows: Rows, targets: Targets | None) -> Tensor | None:
-        """Which positions of a dense task's rows count in its results, if not all."""
+        """The mask of a dense task's positions that count in results, or None for all."""
         return None if targets is None else ~targets.ignored
 
     def aligned(self, rows: Rows, targets: Targets | None) -> Rows:
-        """With a prediction for each target."""
+        """The rows resized, if need be, to have one prediction for each target."""
         return rows
 
     def prediction(self, rows: Rows) -> Tensor | None:
-        """For each row, if that is one number."""
+        """Each row's predicted class or value, or None if that is not one number."""
         return None
 
     def loss(self, rows: Rows, targets: Targets) -> Tensor | None:
@@ -128,7 +129,7 @@ class Task:
     # Detectors
 
     def default_detectors(self, available: Collection[str]) -> list[Detector]:
-        """Those of novelty. Any that lack what they need are left out."""
+        """The default novelty detectors. The suite drops any whose needs are not met."""
         if "features" not in available:
             return [detectors.MaxLogit(), detectors.Entropy()]
         nearest = detectors.KNN(bank_size=SMALL_BANK)
@@ -141,7 +142,7 @@ class Task:
         return [gaussian, nearest, detectors.FDBD(), self.confidence_detector()]
 
     def view_detectors(self, views: Sequence[str]) -> list[Detector]:
-        """Any of novelty that read views, which come in the order of their depth."""
+        """Further novelty detectors that read `views`, which are ordered by depth."""
         return []
 
     def confidence_detector(self) -> Detector:
@@ -154,5 +155,5 @@ class Task:
         return categorical_entropy(rows.log_probabilities(temperature))
 
     def disagreement(self, members: Tensor) -> Tensor:
-        """Among `[members, rows, outputs]`."""
+        """Each row's epistemic uncertainty, from an ensemble's `[members, rows, outputs]`."""
         return split_entropy(members).epistemic

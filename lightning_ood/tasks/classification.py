@@ -22,8 +22,9 @@ class Multiclass(Task):
     def matches(self, clues: Clues) -> bool:
         if not clues.labelled:
             return clues.link in ("softmax", "log_softmax")
-        if clues.width == 1 < clues.outputs:  # Two outputs may be a mean and a variance.
-            if clues.targets.is_floating_point():  # Or several may be the quantiles of a count.
+        if clues.width == 1 < clues.outputs:
+            # With float targets, the outputs may be a mean and a variance, or quantiles of a count.
+            if clues.targets.is_floating_point():
                 return (
                     clues.whole and clues.outputs > 2 and not (clues.targets >= clues.outputs).any()
                 )

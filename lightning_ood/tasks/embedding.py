@@ -31,7 +31,7 @@ class Embedding(Task):
         return Rows(self, features=reading.features)
 
     def find_targets(self, batch: Any, get_labels: Callable[[Any], Any] | None) -> Any:
-        """An encoder's batch may hold anything beside its input, such as an augmented copy."""
+        """Class labels only, as an encoder's batch may hold anything, such as augmented copies."""
         if get_labels is None and isinstance(batch, tuple | list) and len(batch) > 2:
             return None
         found = super().find_targets(batch, get_labels)

@@ -18,12 +18,12 @@ from lightning_ood.tasks.targets import Targets
 
 
 def distances() -> list[Detector]:
-    """For features without classes, whose lengths say as much as their directions."""
+    """The default detectors for features without classes, whose norms matter too."""
     return [Mahalanobis(0.01), KNN(normalize=False, bank_size=SMALL_BANK)]
 
 
 class Generic(Task):
-    """What is left when no other task matches."""
+    """The fallback when no other task matches."""
 
     name = "generic"
     has_logits = predicts = False
@@ -35,7 +35,7 @@ class Generic(Task):
         return Rows(self, features=reading.features)
 
     def find_targets(self, batch: Any, get_labels: Callable[[Any], Any] | None) -> Any:
-        """They only mark rows with `ood_label` or `ignore_index`, so any others are passed over."""
+        """The targets if they have one entry for each row. They only mark OOD or ignored rows."""
         with suppress(ValueError):
             found = super().find_targets(batch, get_labels)
             if isinstance(found, Tensor) and found.shape[:1] == (rows_in(batch),):

@@ -46,7 +46,7 @@ class Regression(Task):
             rows = rows.replace(members=torch.stack(reading.heads, 1))
         if reading.variance is None:
             return rows
-        # An ensemble's variance is its members' mean plus their disagreement.
+        # An ensemble's variance is its members' mean variance plus the variance of their means.
         variances = reading.variance.reshape(members.shape).mean(0)
         return rows.replace(variances=variances + members.var(0, correction=0))
 
@@ -82,6 +82,7 @@ class Regression(Task):
 
 
 def _variance(trace: Trace, mean_path: str) -> tuple[str, str] | None:
+    """The path and form of a predicted variance in the model's output, if it has one."""
     shape = trace.outputs[mean_path].squeeze().shape
     alike = [p for p, t in trace.outputs.items() if p != mean_path and t.squeeze().shape == shape]
     for path in alike:

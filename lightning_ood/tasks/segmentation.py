@@ -40,7 +40,7 @@ class Segmentation(Task):
         return Targets(maps.long(), unknown, ignored & ~unknown, odd)
 
     def reference_rows(self, rows: Rows, targets: Targets | None) -> Rows:
-        """Each image with the same number of its ID pixels, whatever its size."""
+        """A fixed number of ID pixels from each image, so that all images weigh the same."""
         if "logits" not in rows:
             raise ValueError(f"The task {self.name!r} needs `logits=`, as [rows, classes, ...].")
         logits = rows.logits.flatten(2)
@@ -49,7 +49,7 @@ class Segmentation(Task):
             kept = kept if targets is None else kept & ~targets.unknown
             usable = interpolate(kept[:, None].float(), rows.logits.shape[2:]).flatten(1)
         counts = usable.long().cumsum(1)
-        # The golden ratio spreads the pixels evenly, and in step with no image's width.
+        # The golden ratio spreads the pixels evenly, without aliasing against an image's width.
         spread = torch.arange(_PIXELS_PER_IMAGE, device=logits.device) * 0.6180339887 % 1
         chosen = torch.searchsorted(counts, (spread * counts[:, -1:]).long(), right=True)
         chosen = chosen.clamp_max(logits.shape[2] - 1)[:, None].expand(-1, logits.shape[1], -1)

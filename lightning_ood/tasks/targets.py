@@ -23,13 +23,13 @@ def as_targets(given: Any) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Targets(Table):
-    """As the task reads them, with masks that have an entry for each row or pixel.
+    """A batch's parsed targets, with masks that have an entry for each row or pixel.
 
     Attributes:
-        unknown: Has `ood_label`.
-        ignored: Has `ignore_index`.
-        odd: Has neither, and is still no target of this task. Raising an error at once would mean
-            waiting for a GPU.
+        unknown: Where the target is `ood_label`.
+        ignored: Where the target is `ignore_index`.
+        odd: Where the target is neither, and is invalid for this task. This is a mask because
+            raising an error at once would force a GPU sync.
     """
 
     values: Tensor
@@ -43,13 +43,13 @@ class Targets(Table):
         return ~(self.unknown | self.ignored | self.odd)
 
     def by_row(self) -> "Targets":
-        """Each row's masks, and as its value the greatest odd one."""
+        """The masks reduced to one entry a row. `values` holds each row's largest odd target."""
         values, unknown, ignored, odd = (c[..., None].flatten(1) for c in self.columns.values())
         greatest = values.float().where(odd, -torch.inf).amax(1)
         return Targets(greatest, unknown.any(1), ignored.all(1), odd.any(1))
 
     def require_usual(self, task: str) -> None:
-        """For data that is meant to be ID."""
+        """Refuse invalid targets, in data that is meant to be ID."""
         if self.odd.any():
             raise ValueError(
                 f"Some ID rows have targets that do not fit the task {task!r}; one reads as "
@@ -62,8 +62,8 @@ class Clues:
     """What one batch shows of a model's task.
 
     Args:
-        link: What lies between a linear layer and the prediction; None if no such layer made it.
-        path: Of the prediction in the trace's output.
+        link: The function from a linear layer to the prediction; None if no such layer made it.
+        path: The prediction's path in the trace's output.
     """
 
     def __init__(

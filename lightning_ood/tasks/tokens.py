@@ -52,13 +52,13 @@ class Tokens(Segmentation):
         return Targets(values, unknown & rows.real, ignored | ~rows.real, odd & rows.real)
 
     def view_detectors(self, views: Sequence[str]) -> list[Detector]:
-        """The logits of a few tags say little of what a sequence is about."""
+        """kNN on the first and last views, as a few tags' logits say little of a text's topic."""
         return [_nearest_text(view) for view in dict.fromkeys([*views[:1], *views[-1:]])]
 
     def counted(self, rows: Rows, targets: Targets | None) -> Tensor:
-        """Tokens without a label count too, as all do in unlabelled OOD data.
+        """The real tokens, even those without a label, as all count in unlabelled OOD data.
 
-        Only beside an OOD token do they not, since they may be the rest of its word.
+        In a row with an OOD token the unlabelled ones are left out, as they may continue its word.
         """
         if targets is None:
             return rows.real
@@ -66,7 +66,7 @@ class Tokens(Segmentation):
 
 
 class LanguageModel(Generic):
-    """A causal one. Of its logits only each prompt's perplexity is kept."""
+    """A causal language model. Its logits are reduced to each prompt's perplexity."""
 
     name = "language_model"
 
@@ -89,12 +89,12 @@ class LanguageModel(Generic):
         return [_nearest_text(None)] if "features" in available else []
 
     def view_detectors(self, views: Sequence[str]) -> list[Detector]:
-        """The stem knows a text's words, and the last layer mostly what may follow them."""
+        """kNN on the stem, which encodes the words. The last layer encodes what may follow."""
         return [_nearest_text(view) for view in views[:1]]
 
 
 def _nearest_text(view: str | None) -> Detector:
-    """By the cosine after some whitening, or a few huge activations would decide every distance."""
+    """Cosine kNN after partial whitening, or a few huge activations would rule each distance."""
     name = "knn" if view is None else f"knn_{view}"
     return KNN(
         whiten=True, shrinkage=0.5, bank_size=SMALL_BANK, name=name, view=view, evidence="novelty"
