@@ -27,7 +27,7 @@ _WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
 _CHUNK = 2**16
 
 Indices = range | np.ndarray | list[Any]
-"""Integers are a range or an array, as a list of them takes five times the memory."""
+"""Dataset indices. Integers are a range or an array, as a list takes five times the memory."""
 
 
 def is_plain(loader: Any) -> bool:
@@ -35,7 +35,7 @@ def is_plain(loader: Any) -> bool:
 
 
 def is_indexed(loader: Any) -> bool:
-    """Whether we can load any rows of it that we choose."""
+    """Whether the loader's rows can be loaded by index, in any order."""
     return is_plain(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -55,7 +55,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def runs_in_order(loader: Any) -> bool:
-    """Whether a row's place in a plain pass over it tells its place in the data."""
+    """Whether the loader yields its rows in order, so that a position identifies a row."""
     batches, sampler = samplers_of(loader)
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return True
@@ -67,7 +67,7 @@ def runs_in_order(loader: Any) -> bool:
 
 
 def real_rows(loader: Any) -> int | None:
-    """How many of this rank's rows come before the copies that pad it. None without padding."""
+    """This rank's row count before a `DistributedSampler`'s padding. None for other samplers."""
     _, sampler = samplers_of(loader)
     if not isinstance(sampler, DistributedSampler):
         return None
@@ -82,7 +82,7 @@ def covers_dataset(loader: DataLoader) -> bool:
 
 
 class Selection(NamedTuple):
-    """Rows of an indexed loader."""
+    """A choice of rows from an indexed loader."""
 
     loader: DataLoader
     units: Indices
@@ -114,11 +114,11 @@ class Selection(NamedTuple):
 
     @property
     def length(self) -> int:
-        """In batches."""
+        """The number of batches."""
         return math.ceil(len(self.units) / self.size)
 
     def distinct(self, without: Set[int] = frozenset()) -> "Selection":
-        """Each index once: sorted or, among whole batches, where it first came."""
+        """Drop repeated indices and those in `without`. Indices are sorted unless grouped."""
         if isinstance(self.units, range) and not without:
             return self
         if not isinstance(self.units, list):
@@ -133,7 +133,7 @@ class Selection(NamedTuple):
         return self._replace(units=[batch for batch in batches if batch])
 
     def union(self, ours: Indices, theirs: Indices) -> Indices:
-        """Of the distinct units that this loader has on two ranks."""
+        """The union of the distinct units that two ranks have for this loader."""
         if isinstance(ours, list) or isinstance(theirs, list):
             return self._replace(units=[*ours, *theirs]).distinct().units
         if isinstance(ours, range) and isinstance(theirs, range):
@@ -145,7 +145,7 @@ class Selection(NamedTuple):
         return _compact(chain.from_iterable(units)) if self.is_grouped else units
 
     def only(self, indices: Indices) -> "Selection":
-        """With just these of its indices, which are sorted. Whole batches keep their grouping."""
+        """The selection cut down to these sorted indices. Whole batches keep their grouping."""
         if not self.is_grouped:
             return self._replace(units=indices)
         wanted, units = set(_plain(indices)), _plain(self.units)
@@ -162,7 +162,7 @@ class Selection(NamedTuple):
 
 
 class _Draws:
-    """What a sampler yields for a selection, in Python's own types and made only when needed."""
+    """A sampler over a selection, which yields plain Python indices lazily."""
 
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
@@ -179,7 +179,7 @@ def chunks(indices: Indices, size: int = _CHUNK) -> Iterator[Indices]:
 
 
 def taken(indices: Indices, places: Indices) -> Indices:
-    """`indices[places]`."""
+    """`indices[places]`, for a list, a range or an array."""
     if isinstance(indices, list):
         return [indices[place] for place in places]
     if isinstance(indices, range):
@@ -201,7 +201,7 @@ def _compact(indices: Iterator[Any]) -> Indices:
 
 
 def shared_indices(loader: Any, other: Any) -> frozenset[int]:
-    """Those of the first loader's rows that the other draws from the same underlying dataset."""
+    """The indices of `loader` whose rows `other` also draws from the same underlying dataset."""
     if not (is_indexed(loader) and is_indexed(other)):
         return frozenset()
     (ours, own_layers), (theirs, their_layers) = _underlying(loader), _underlying(other)
@@ -230,7 +230,7 @@ def _through(places: Indices, layer: Indices) -> Indices:
 
 
 def restarted(loader: Any) -> Iterable[Any]:
-    """For a loader that is not indexed."""
+    """A fresh copy of a plain DataLoader over a stream. Any other iterable is returned as is."""
     return _rebuilt(loader, True, batch_size=loader.batch_size) if is_plain(loader) else loader
 
 
@@ -250,7 +250,7 @@ def _drawn(sampler: Any, loader: DataLoader) -> Iterator[Any]:
 
 
 def _detached(sampler: Any) -> Any:
-    """A copy with its own random generator, so that drawing from it leaves training alone."""
+    """A copy of the sampler with its own generator, so that drawing leaves training alone."""
     twin = copy(sampler)
     for name, value in getattr(twin, "__dict__", {}).items():
         if isinstance(value, torch.Generator):

@@ -18,14 +18,14 @@ _TOO_MANY, _PLENTY = 2**28, 2**22
 
 
 class Lottery:
-    """Rows come in the order of their keys, by which banks sample too.
+    """Draws rows in the order of their keys, the hashes of their ids by which banks sample too.
 
-    So a bank holds the same rows as it would after a pass over all of them. Memory follows the
-    number of rows that are drawn. Every rank must make the same calls.
+    A bank therefore holds the same rows as it would after a full pass. Memory grows with the
+    number of rows drawn. Every rank must make the same calls.
 
     Attributes:
-        total: How many items all ranks have.
-        is_batched: Each item of the dataset is a whole batch, and not a row.
+        total: The number of items on all ranks together.
+        is_batched: Whether each item of the dataset is a whole batch, and not a row.
     """
 
     def __init__(self, source: Source, shared: bool) -> None:
@@ -36,7 +36,7 @@ class Lottery:
             source.loader.batch_sampler is None and not self._selection.is_grouped
         )
         self.total = len(indices) if shared else distributed.reduced(len(indices), int.__add__)
-        # Indices that are no integers are known by their places.
+        # Indices that are not integers are numbered by their position.
         self._names = indices if isinstance(indices, list) else []
         self._places = {name: place for place, name in enumerate(self._names)}
         self._numbers = range(len(indices)) if self._names else indices
@@ -62,12 +62,12 @@ class Lottery:
         return drawn if self._shared else distributed.reduced(drawn, first)
 
     def share(self, ids: Tensor | None = None, start: int = 0) -> Share:
-        """This rank's part of these rows, or of all."""
+        """This rank's share of the rows with these ids, or of all rows."""
         selection = self._selection if ids is None else self._only(ids)
         return from_selection(self._source, self._shared, selection, start)
 
     def items(self, ids: Tensor) -> Share:
-        """As `share`, but with an id for each item of the dataset, however many rows that gave."""
+        """Like `share`, but with one id for each dataset item, however many rows it gives."""
         own = own_part(self._only(ids), self._shared)
 
         def batches() -> Iterator[tuple[Any, Tensor]]:

@@ -31,17 +31,17 @@ _SPREAD_ROWS = 16
 
 
 class Share(NamedTuple):
-    """This rank's part of a pass."""
+    """The batches that this rank reads in a pass."""
 
     batches: Iterator[tuple[Any, Tensor]]
-    """Each with an id for each of its rows."""
+    """Each batch, with an id for each of its rows."""
     length: int | None = None
     start: int = 0
-    """Where rows without an index are counted from, if an earlier pass has counted some."""
+    """The number from which rows without an index are counted, so that passes share no ids."""
 
 
 def seed_for(source: Source, rank: int = 0) -> int:
-    """So that a pass repeats exactly, and two random sources never yield the same rows."""
+    """A seed by source and rank, so that passes repeat and two random sources differ."""
     return zlib.crc32(f"{source.name} {rank}".encode())
 
 
@@ -50,12 +50,12 @@ def reseed(source: Source, rank: int = 0) -> None:
 
 
 def in_turn(places: Tensor) -> Tensor:
-    """Ids for these of this rank's rows, as if the ranks took turns, which most samplers do."""
+    """Global ids for positions on this rank, as if rows were dealt to the ranks in turn."""
     return places * distributed.world_size() + distributed.rank()
 
 
 def interleaved(start: int, count: int) -> Tensor:
-    """Ids for this rank's next rows."""
+    """Global ids for this rank's `count` rows from position `start`."""
     return in_turn(torch.arange(start, start + count))
 
 
@@ -70,7 +70,10 @@ def peek(source: Source) -> Any:
 
 
 def spread_rows(source: Source) -> tuple[Any, list[Any]]:
-    """What tells this data from other data: which rows it selects, and a few from all over it."""
+    """What identifies the data: a checksum of its indices, and a few rows from all over it.
+
+    A stream gives its length and its first batch instead.
+    """
     if not loaders.is_indexed(source.loader):
         return loaders.length_of(source.loader), [peek(source)]
     reseed(source)
@@ -82,7 +85,7 @@ def spread_rows(source: Source) -> tuple[Any, list[Any]]:
 
 
 def share_of(source: Source, max_stream_rows: int) -> Share:
-    """Of all the rows."""
+    """This rank's share of all the source's rows."""
     shared = is_shared(source)
     if not loaders.is_indexed(source.loader):
         return Share(from_stream(source, shared, max_stream_rows))
@@ -115,7 +118,7 @@ def is_shared(source: Source) -> bool:
 
 
 def _glimpse(source: Source) -> tuple[list[str], list[Tensor]]:
-    """Of rows from all over a dataset: their text, and some values of each of their fields."""
+    """A sample of rows from all over a dataset: their text, and some values of each field."""
     reseed(source)
     dataset = source.loader.dataset
     rows = [dataset[n] for n in range(0, len(dataset), len(dataset) // _SPREAD_ROWS + 1)]
@@ -143,7 +146,7 @@ def digest(batch: Any) -> str:
 
 
 def selected(source: Source, shared: bool) -> Selection:
-    """The rows within the source's limit: those of all ranks if they share it, else this rank's."""
+    """The rows within the source's limit: all ranks' rows if `shared`, or else this rank's."""
     reseed(source)
     with distributed.together():
         selection = Selection.of(source.loader).distinct(source.without)
@@ -153,7 +156,7 @@ def selected(source: Source, shared: bool) -> Selection:
     world = distributed.world_size() if shared else 1
     batches = limited(math.ceil(len(units) / world / selection.size), source.limit)
     if (count := batches * selection.size * world) < len(units):
-        # Data may be stored class by class.
+        # Data may be sorted by class, so shuffled or calibration data is sampled at random.
         in_order = loaders.runs_in_order(source.loader) and not source.calibrates
         lots = random.Random(seed_for(source))
         places = range(count) if in_order else sorted(lots.sample(range(len(units)), count))
@@ -192,7 +195,10 @@ def from_selection(source: Source, shared: bool, selection: Selection, start: in
 def from_stream(
     source: Source, shared: bool, max_rows: int, wanted: Callable[[Any], bool] | None = None
 ) -> Iterator[tuple[Any, Tensor]]:
-    """`wanted` is asked of every batch that this rank loads, even those that others will run."""
+    """This rank's batches of a loader that cannot be indexed, with their rows' ids.
+
+    `wanted` is called on every batch that this rank loads, even those that other ranks will run.
+    """
     reseed(source)
     length, world = loaders.length_of(source.loader), distributed.world_size()
     limit = limited(length or source.stream_limit or sys.maxsize, source.limit)

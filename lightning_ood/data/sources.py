@@ -1,4 +1,4 @@
-"""Data as users give it, and the part that it plays."""
+"""Turning data as users give it into named sources of batches."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,30 +25,30 @@ class Labels(Enum):
     """What a dataset's labels mean to the model."""
 
     ID = auto()
-    """They are its targets, and one that is not is an error."""
+    """The labels are the model's targets, and an invalid one is an error."""
     OTHER = auto()
-    """They may be, as in a further loader of the evaluation."""
+    """The labels may be the model's targets, as in an evaluation's further loaders."""
     FOREIGN = auto()
-    """Nothing, as in `ood_data`."""
+    """The labels mean nothing to the model, as in `ood_data`."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """Batches, under the name by which results and errors call them."""
+    """A loader, with its name in results and errors, and limits on what is read of it."""
 
     name: str
     loader: Any
     labels: Labels = Labels.ID
     limit: float | None = None
-    """A number of batches a rank, or a fraction of them."""
+    """The most batches to read on each rank: a number, or a fraction of them."""
     stream_limit: int | None = None
-    """A number of batches, for data that may be endless: as many as training took of it."""
+    """How many batches training took, which bounds data that may be endless."""
     index: int = 0
-    """Its place among the loaders of an evaluation."""
+    """The loader's position among the loaders of an evaluation."""
     calibrates: bool = False
-    """Then a limit takes a sample of all its rows, and not the first of them."""
+    """Whether it is calibration data. A limit then takes a random sample, not the first rows."""
     without: frozenset[int] = frozenset()
-    """Indices in its dataset that are left out."""
+    """The dataset indices to leave out."""
     trained_rows: int | None = None
     """How many rows training has seen on all ranks, repeats included."""
 
@@ -68,11 +68,11 @@ class Datasets(Protocol):
 def as_loader(
     name: str, data: Any, like: DataLoader | None, model: nn.Module, columns: list[str] | None
 ) -> Any:
-    """A dataset, an array or a list of texts is batched as `like` is. All else holds batches.
+    """Batch a dataset, an array or a list of texts as `like` does. Other data is already batched.
 
     Args:
-        model: An array takes its precision.
-        columns: A DataFrame's are put in this order.
+        model: A floating-point array is cast to this model's dtype.
+        columns: The order in which to put a DataFrame's columns.
     """
     if isinstance(data, Iterator | str):
         problem = "is text" if isinstance(data, str) else "can be read only once"
@@ -104,7 +104,7 @@ def as_inputs(name: str, table: Any, model: nn.Module, columns: list[str] | None
 
 
 def _is_map(data: Any) -> bool:
-    """A dataset by its methods alone, as Hugging Face's are."""
+    """Whether it has the methods of a map-style dataset, as Hugging Face's datasets do."""
     return hasattr(data, "__getitems__") or (
         hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
     )
@@ -117,7 +117,7 @@ def first_batched(loaders: Any) -> DataLoader | None:
 
 
 def flattened(loaders: Any, name: str = "") -> dict[str, Any]:
-    """Nested loaders by their keys or indices."""
+    """Nested loaders as a flat dict, named by their keys or indices joined with slashes."""
     if isinstance(loaders, Mapping):
         parts = list(loaders.items())
     elif isinstance(loaders, list | tuple) and first_tensor(loaders[:1]) is None:
@@ -137,7 +137,7 @@ def named_loaders(loaders: Any) -> dict[str, Any]:
 
 
 def ungrouped(ood_data: Any) -> dict[str, Any]:
-    """Each set under its own name, which for a member of a group is `group/member`."""
+    """`ood_data` as a flat dict, in which a member of a group is named `group/member`."""
     if not isinstance(ood_data := {} if ood_data is None else ood_data, Mapping):
         raise ValueError(
             f"`ood_data` must map names to data, found {type(ood_data).__name__}. "
