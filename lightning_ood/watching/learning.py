@@ -1,4 +1,4 @@
-"""From a watched step to the lesson that our own passes follow."""
+"""Learning from a watched step how the engine's own passes should call the model."""
 
 from contextlib import suppress
 
@@ -14,10 +14,13 @@ PREPARES = (
 
 
 def learn(engine: Engine, step: StepWatch, last_word: bool = True) -> None:
-    """From a step that has ended. It makes no exchange, and leaves any error to the next probe.
+    """Store the lesson of a finished step in the engine.
+
+    It does not communicate between ranks. Any problem is raised by the next `Engine.probe`.
 
     Args:
-        last_word: No evaluation step will follow this training step, which may only augment.
+        last_word: False for a training step that an evaluation step will follow. Changed inputs are
+            then accepted, since the change may be just augmentation.
     """
     lesson = step.lesson()
     if engine.options.forward is not None:
@@ -31,7 +34,7 @@ def learn(engine: Engine, step: StepWatch, last_word: bool = True) -> None:
 
 
 def _through_forward(engine: Engine, step: StepWatch, lesson: Lesson) -> Lesson:
-    """If the module's own `forward` makes the step's call, that is what its users will call."""
+    """Prefer the model's own `forward` if it makes the step's call, as users will call that."""
     way = lesson.ways[0]
     usual = _usual_pass(engine, step) if way.module else None
     if usual is not None and usual.has_made(way):
@@ -40,7 +43,7 @@ def _through_forward(engine: Engine, step: StepWatch, lesson: Lesson) -> Lesson:
 
 
 def _is_as_usual(engine: Engine, step: StepWatch, last_word: bool) -> bool:
-    """Whether `module(x)` feeds its last layer as the step did, with an input of its own making."""
+    """Whether a plain `module(x)` gives the layers the same inputs as the step gave them."""
     if (usual := _usual_pass(engine, step)) is None or not usual.inputs:
         return not last_word
     if step.is_training:  # Dropout and batch statistics leave only the first layer to compare.
@@ -57,7 +60,7 @@ def _is_as_usual(engine: Engine, step: StepWatch, last_word: bool) -> bool:
 
 
 def _usual_pass(engine: Engine, step: StepWatch) -> StepWatch | None:
-    """None if the batch does not fit the module's `forward`."""
+    """Watch a plain `module(x)` on the step's batch. None if there is no `forward` or it fails."""
     model, batch = engine.runtime.model, cloned(step.batch)
     if has_forward(model):
         with suppress(Exception), engine.runtime.undisturbed():

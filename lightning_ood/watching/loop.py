@@ -22,7 +22,7 @@ from lightning_ood.watching.watcher import Watcher
 
 
 class Loop:
-    """One that is left alone."""
+    """The interface for following an evaluation loop. This base class does nothing."""
 
     is_scoring = False
 
@@ -30,7 +30,7 @@ class Loop:
         pass
 
     def catch_up(self, step: StepWatch, index: int) -> None:
-        """In place of `start_batch`, for a step that began before this loop did."""
+        """Called instead of `start_batch` for a step that began before this loop was created."""
 
     def batch_scores(self) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -87,7 +87,7 @@ class LearningLoop(Loop):
 
 
 class CheckedLoop(Loop):
-    """Checks that the step which was learnt from has our targets, and scores nothing."""
+    """Checks that the watched first step uses the same targets as we do, and scores nothing."""
 
     def __init__(self, engine: Engine, task: str | None) -> None:
         self._engine, self._task = engine, task
@@ -96,7 +96,7 @@ class CheckedLoop(Loop):
         if problem := self._engine.lessons.step.problem:
             raise ValueError(problem)
         reader = None
-        with suppress(ValueError), self._engine.runtime.undisturbed():  # The rehearsal will tell.
+        with suppress(ValueError), self._engine.runtime.undisturbed():  # The rehearsal reports it.
             reader = self._engine.probe(step.batch, self._task)
         if reader is not None:
             (watcher := Watcher(self._engine, reader)).follow(step)
@@ -106,7 +106,7 @@ class CheckedLoop(Loop):
 class ScoredLoop(Loop):
     """Scores the rows of the loop's own forward passes, where it can tell which rows they are.
 
-    Other loaders, and `ood`, get passes of our own before the loop starts.
+    Loaders that cannot be followed, and the `ood` sources, get separate passes before it starts.
 
     Args:
         combined: The loop's batches join several loaders, so they cannot be followed.
@@ -170,12 +170,12 @@ class ScoredLoop(Loop):
 
     @contextmanager
     def _deferring_errors(self) -> Iterator[None]:
-        """Until the end of the loop, where the other ranks can hear of them."""
+        """Hold back an error until the loop ends, when it can be raised on all ranks together."""
         try:
             yield
         except Exception as error:
             self.close()
-            if distributed.world_size() == 1 or distributed.lockstep.get():  # Then all hear now.
+            if distributed.world_size() == 1 or distributed.lockstep.get():  # No rank will hang.
                 raise
             self._failure = error
 
@@ -198,7 +198,7 @@ class ScoredLoop(Loop):
 
 
 def _require_countable(source: Source, seen: int) -> None:
-    """Padding is found by counting rows, so each item must have given one."""
+    """Refuse a loader whose items did not give one row each: padding is found by counting."""
     if real_rows(source.loader) is not None and distributed.world_size() > 1:
         batches, sampler = samplers_of(source.loader)
         if seen > len(sampler) or (seen < len(sampler) and batches and seen % batches.batch_size):

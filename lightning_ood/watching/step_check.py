@@ -19,7 +19,7 @@ from lightning_ood.tasks.targets import LABELS_HINT, as_targets
 
 
 class StepCheck:
-    """Questions about a step that was watched, for when it has run the model."""
+    """Compares a watched step with our own pass. Use it once the step has run the model."""
 
     def __init__(self, engine: Engine, reader: Reader, step: StepWatch) -> None:
         self._engine, self._reader, self._step, self._batch = engine, reader, step, step.batch
@@ -31,7 +31,7 @@ class StepCheck:
         return self._reader.find_targets(batch, self._engine.options.get_labels)
 
     def _calls_as_we_do(self) -> bool:
-        """Or gives the batch's first item, and nothing else, to a module that gets it from us."""
+        """Whether the step makes our call, or gives only the first item to an entry module."""
         layout, usual = self._reader.layout, Call([{"at": "0"}])
         ways = [Way(name, usual) for name in layout.entries if layout.call in (None, usual)]
         ways += [Way(layout.called, layout.call)] if layout.call else []
@@ -104,7 +104,7 @@ class StepCheck:
 
 
 def _among(values: Tensor, others: Tensor) -> bool:
-    """Whether each value is one of the others, to half precision."""
+    """Whether each of `values` occurs in `others`, to half precision."""
     values, others = (
         each.detach().flatten().float().cpu().nan_to_num() for each in (values, others)
     )
@@ -118,6 +118,7 @@ def _among(values: Tensor, others: Tensor) -> bool:
 
 
 def close(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have the same shape, and differ by at most 2% in norm."""
     if first.shape != second.shape:
         return False
     return not (first.float() - second.float()).norm() > 0.02 * second.float().norm()

@@ -38,12 +38,12 @@ class Watcher:
             self._recording = self._hooks.enter_context(self._reader.recording(batch))
 
     def follow(self, step: StepWatch) -> None:
-        """Take this step for the present one. In place of `start`, it may be under way or over."""
+        """Check this step, which may be under way or over. It can be used instead of `start`."""
         self._rows, self.batch = None, step.batch
         self._check = StepCheck(self._engine, self._reader, step)
 
     def rows(self) -> Rows:
-        """Of the present batch, once the step has run the model."""
+        """The current batch's rows. Call this once the step has run the model."""
         if self._rows is None:
             self.stop()
             if (recording := self._recording) is not None and self._check is not None:
@@ -60,14 +60,14 @@ class Watcher:
         return self._rows
 
     def end(self) -> Rows:
-        """Once the step has ended."""
+        """Return the rows once the step has ended. For the first step, check its targets too."""
         rows = self.rows()
         if self._has_targets and self._check is not None and not self._check.has_our_targets(rows):
             self._engine.lessons.targets_agree = False
         return rows
 
     def check(self) -> None:
-        """In place of `end`, for a loader whose rows come from a pass of our own."""
+        """Run only the checks of `end`, for a loader that is scored in a separate pass."""
         if self._check is not None:
             self.end()
 
