@@ -15,8 +15,8 @@ from lightning_ood.checks import (
     require_rising_fractions,
 )
 from lightning_ood.detectors.probing import ProbingDetector
-from lightning_ood.detectors.shaping import scaled_energy, share_ratio
-from lightning_ood.functional.numerics import count_below, largest, sort
+from lightning_ood.detectors.shaping import above_quantile, scaled_energy, share_ratio
+from lightning_ood.functional.numerics import count_below, sort
 from lightning_ood.rows import Head, Rows
 from lightning_ood.statistics import FeatureBank, ForEachView, Statistic
 from lightning_ood.statistics.columns import BinCounts
@@ -108,7 +108,7 @@ class AdaSCALE(ProbingDetector):
         steadiness = count_below(-self.usual.flip(0), -rows.views["unrest"][:, 0]).double()
         quantiles = self.lower + (self.upper - self.lower) * steadiness / len(self.usual)
         counts = (width - (width * quantiles).round()).clamp_min(1)
-        top = largest(positive, max(1, width - round(width * self.lower))).sort(descending=True)
+        top = above_quantile(positive, self.lower).sort(descending=True)
         kept = top.values * (torch.arange(top.values.shape[1]).to(counts) < counts[:, None])
         return scaled_energy(rows, self.bias, share_ratio(positive, kept))
 

@@ -36,7 +36,6 @@ class Tempered(Detector):
 class MSP(Tempered):
     """Minus the largest softmax probability (arXiv:1610.02136, 1706.04599)."""
 
-    name = "msp"
     needs = ("softmax",)
 
     def score(self, rows: Rows) -> Tensor:

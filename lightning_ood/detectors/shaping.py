@@ -96,8 +96,13 @@ class _ByTopActivations(Detector):
         return bool(rows.features.sum() > 0.5 * rows.features.abs().sum())
 
     def _top(self, features: Tensor) -> Tensor:
-        width = features.shape[1]
-        return largest(features, max(1, width - round(width * self.quantile)))
+        return above_quantile(features, self.quantile)
+
+
+def above_quantile(features: Tensor, quantile: float) -> Tensor:
+    """Each row's values above its own quantile, at least one, in no particular order."""
+    width = features.shape[1]
+    return largest(features, max(1, width - round(width * quantile)))
 
 
 def share_ratio(features: Tensor, top: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ood.checks import Array, NotFittedError, as_finite, require_choice
+from lightning_ood.checks import Array, NotFittedError, as_finite, require_choice, settle
 from lightning_ood.credibility import CredibilityProfile, CredibilityResult, naming
 from lightning_ood.functional.credibility import DIRECTIONS, KL
 from lightning_ood.functional.numerics import exact
@@ -53,9 +53,10 @@ class Credibility(MergingMetric):
         # Each side has its moments, and the rows that wait to be folded into them.
         names = [f"{side}{part}" for side in _SIDES for part in ("", "_x", "_y")]
         super().__init__(names, ("credibility", self._groups, order, reset_reference), **kwargs)
-        if feature_importance is not None and not hasattr(feature_importance, "items"):
-            known = isinstance(feature_importance, str)
-            width = 1 if known else as_finite(feature_importance, "feature_importance").numel()
+        if isinstance(feature_importance, str):  # For "head", pass a profile that was fitted so.
+            require_choice(feature_importance, "feature_importance", ["uniform"])
+        elif feature_importance is not None and not hasattr(feature_importance, "items"):
+            width = as_finite(feature_importance, "feature_importance").numel()
             naming.as_importance(feature_importance, None, width)
         self.feature_importance = feature_importance
         self.kl = kl
@@ -82,6 +83,7 @@ class Credibility(MergingMetric):
     def result(self) -> CredibilityResult:
         """The whole result, with its curves and its worst features, over all ranks."""
         with self.sync_context(should_sync=self.sync_on_compute), exact():
+            settle(self._verdicts)
             return self._result(self._state)
 
     def reset(self) -> None:

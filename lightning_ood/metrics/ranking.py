@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_ood.checks import Array, require_choice, require_fraction
+from lightning_ood.checks import Array, require_choice, require_fraction, settle
 from lightning_ood.functional.binned import BINS, ScoreHistogram
 from lightning_ood.functional.ranking import Positive, Ranking, SortedScores, labelled_scores
 from lightning_ood.metrics.base import State
@@ -34,6 +34,7 @@ class RankingMetric(RowMetric):
     def error_bound(self) -> Tensor:
         """A bound on the AUROC's error from binning: half the share of ID-OOD pairs in one bin."""
         with self.sync_context(should_sync=self.sync_on_compute):
+            settle(self._verdicts)
             return self._ranking(self._state).tied_pairs() / 2 * self.bounded
 
     def _merge(self, first: State, second: State) -> State:

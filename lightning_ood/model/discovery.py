@@ -208,8 +208,8 @@ def _task(
         raise UnknownOutputError("The model returns several tensors for each image.")
     if is_partial and values.ndim <= 3 and not trace.named_heads:
         return TASKS[Embedding.name]
-    is_flat = values.ndim != 3 and trace.form_of(values, softmax=True) != "identity"
-    link = prediction.link or ("identity" if trace.named_heads or is_flat else None)
+    are_probabilities = values.ndim != 3 and trace.form_of(values, softmax=True) != "identity"
+    link = prediction.link or ("identity" if trace.named_heads or are_probabilities else None)
     clues = Clues(values, targets, link, trace, prediction.path)
     matching = [task for task in TASKS.values() if task.matches(clues)]
     if inputs is not None and inputs.shape == values.shape and targets is None:  # An autoencoder.

@@ -49,8 +49,8 @@ def locate_views(
             raise ValueError("Only a causal language model has a perplexity.")
         named = {INPUT: given, **own}.get(name) or _named_view(trace, rows, name)
         layout.views[name] = _required(named, name)
-    is_table = given is not None and given.ndim == 2 and 0 < given.width <= _MAX_WIDTH
-    if given is not None and is_table and hints.profile_width in (None, given.width):
+    is_profiled = given is not None and given.ndim == 2 and 0 < given.width <= _MAX_WIDTH
+    if given is not None and is_profiled and hints.profile_width in (None, given.width):
         layout.views[INPUT], layout.profiled = given, INPUT
     layout.extra_scores = hints.extra_digests
     for detector in hints.probing:

@@ -18,12 +18,21 @@ class Multilabel(Task):
     def matches(self, clues: Clues) -> bool:
         return clues.width == clues.outputs > 1 and clues.zero_one and not are_soft_labels(clues)
 
+    def targets(
+        self, given: Tensor, rows: Rows, outputs: int, ood_label: float, ignore_index: int
+    ) -> Targets:
+        """A single label that has `ignore_index` becomes NaN, and the row's others still count."""
+        found = super().targets(given, rows, outputs, ood_label, ignore_index)
+        values = found.values.masked_fill(found.values == ignore_index, torch.nan)
+        return found.replace(values=values, odd=found.odd & (values > 1).any(1))
+
     def parse(self, table: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         return table.to(rows.dtype), (table > 1).any(1)
 
     def loss(self, rows: Rows, targets: Targets) -> Tensor:
         wrong = (rows.logits > 0) != (targets.values > 0.5)
-        return wrong.float().mean(1).where(targets.judged, torch.nan)
+        known = wrong.float().masked_fill(targets.values.isnan(), torch.nan)
+        return known.nanmean(1).where(targets.judged, torch.nan)
 
     def confidence_detector(self) -> Detector:
         return Energy()

@@ -59,9 +59,10 @@ class Segmentation(Task):
     def aligned(self, rows: Rows, targets: Targets | None) -> Rows:
         if targets is None or (size := targets.values.shape[1:]) == rows.logits.shape[2:]:
             return rows
-        return Rows(self, logits=interpolate(rows.logits, size, mode="bilinear"))
+        mode = "trilinear" if len(size) == 3 else "bilinear"
+        return Rows(self, logits=interpolate(rows.logits, size, mode=mode))
 
     def loss(self, rows: Rows, targets: Targets) -> Tensor:
-        judged = ~(targets.unknown | targets.ignored)
+        judged = targets.judged
         wrong = (rows.predicted != targets.values) & judged
         return wrong.flatten(1).sum(1) / judged.flatten(1).sum(1)

@@ -149,7 +149,7 @@ def test_a_dataframes_columns_are_matched_to_the_references():
     ood, model = OODCallback(["knn"], ood_data={"far": far.iloc[:, ::-1]}, **options), Model()
     trainer(ood).test(model, loader(*TEST))
     assert_scores_match(ood.scores["far"], model, FAR, names=["knn"])
-    with pytest.raises(ValueError, match="has the columns"):
+    with pytest.raises(ValueError, match="each column of the reference"):
         trainer(OODCallback(ood_data={"far": far.iloc[:, 1:]}, **options)).test(
             model, loader(*TEST)
         )

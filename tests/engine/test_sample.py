@@ -17,8 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lightning_ood import GuardedModel, OODCallback
-from lightning_ood.checks import NotFittedError
+from lightning_ood import GuardedModel, NotHeldOutError, OODCallback
 from lightning_ood.data.loaders import shared_indices
 from lightning_ood.detectors import GMM, KNN
 from lightning_ood.engine.sample import sample_size
@@ -205,7 +204,7 @@ def test_a_length_that_stands_for_endless():
 
 def test_a_copy_of_the_training_data_cannot_calibrate_though_few_of_its_rows_were_read():
     x, y = blobs(ROWS, 0)
-    with pytest.warns(UserWarning, match="not held out"), pytest.raises(NotFittedError):
+    with pytest.warns(UserWarning, match="not held out"), pytest.raises(NotHeldOutError):
         GuardedModel.fit(nn.Linear(8, 3), loader(x, y), x[:1000].clone(), max_reference_rows=500)
 
 

@@ -76,7 +76,7 @@ def test_other_weights_are_refused_now_or_later(served):
 def test_what_is_missing_is_named(served):
     model, suite = served
     with pytest.raises(NotFittedError, match="calibrate"):
-        GuardedModel(model, DetectorSuite().fit(*TRAIN))
+        GuardedModel(model, DetectorSuite().fit(model.features(TRAIN[0]), head=model.net[-1]))
     with pytest.raises(ValueError, match="eval"):
         GuardedModel(model, suite).train()(FAR)
     headless = DetectorSuite().fit(model.features(TRAIN[0])).calibrate(model.features(VAL[0]))

@@ -45,6 +45,19 @@ def test_multilabel():
     assert len(ood.profile.classes) == 1
 
 
+def test_one_ignored_label_of_several_is_no_error_and_no_success():
+    def labels(x, _):
+        return ((x[:, :3] > 0).float().masked_fill(x[:, 3:6] > 4, -100),)
+
+    model = network(plain)
+    ood, logged = run(model, labels, task="multilabel")
+    (given,) = labels(*TEST)
+    wrong = ((model(TEST[0]) > 0) != (given == 1)) & (given != -100)
+    expected = F.aurc(ood.scores["id"]["combined"], wrong.sum(1) / (given != -100).sum(1))
+    assert (given == -100).any()
+    assert logged["id/combined/aurc"] == pytest.approx(expected.item())
+
+
 @pytest.mark.parametrize("link", [lambda logit: logit, torch.sigmoid])
 def test_small_logits_are_not_taken_for_probabilities(link):
     model = network(lambda m, x: link(0.5 + 0.01 * plain(m, x)), 1)

@@ -6,6 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from lightning_ood import DetectorSuite, GuardedModel, OODCallback
+from lightning_ood.functional import aurc
 from tests.networks import Wrapper, assert_close
 from tests.support import loader, trainer
 
@@ -37,6 +38,16 @@ def test_segmentation(stride):
     )
     assert_close(GuardedModel(model, ood.suite)(x).p_value, ood.p_values["id"])
     assert "ood_test/id/score_maps" in EventAccumulator(board.log_dir).Reload().Tags()["images"]
+
+
+def test_volumes_whose_logits_are_coarser_than_their_targets():
+    x, y = torch.randn(20, 1, 4, 4, 4), torch.randint(3, (20, 4, 4, 4))
+    model = Wrapper(lambda m, x: m.conv(x), conv=nn.Conv3d(1, 3, 2, 2))
+    ood = OODCallback(reference_data=loader(x, y))
+    (logged,) = trainer(ood).test(model, loader(x, y))
+    predicted = nn.functional.interpolate(model(x), 4, mode="trilinear").argmax(1)
+    expected = aurc(ood.scores["id"]["combined"], (predicted != y).float().mean((1, 2, 3)))
+    assert logged["ood_test/id/combined/aurc"] == pytest.approx(float(expected))
 
 
 def test_a_pixel_of_no_class_is_named():
