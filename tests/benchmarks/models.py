@@ -1,8 +1,8 @@
 """The default on real models of other kinds than classifiers, with no argument about the model.
 
-    python -m tests.benchmarks.models forecaster language_model tagger detector
+    python -m tests.benchmarks.models FOLDER forecaster language_model tagger detector
 
-It needs the data in `../shared/data`, downloads three pretrained models, and the forecaster needs
+It needs the benchmark data in FOLDER, downloads three pretrained models, and the forecaster needs
 pytorch-forecasting. The samples are small, so each AUROC is good to a few hundredths.
 """
 
@@ -21,8 +21,6 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader
 
 from lightning_ood import OODCallback
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
 
 
 class Pretrained(L.LightningModule):
@@ -55,13 +53,13 @@ def text_loader(tokenizer, texts):
     return DataLoader(sorted(texts, key=len), 32, collate_fn=collate)
 
 
-def clinc(part, count):
+def clinc(folder, part, count):
     return sample(
-        [text for text, _ in json.loads((DATA / "clinc150.json").read_text())[part]], count
+        [text for text, _ in json.loads((folder / "clinc150.json").read_text())[part]], count
     )
 
 
-def language_model():
+def language_model(folder):
     """CLINC150's requests (Larson et al.) against its out-of-scope ones."""
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
@@ -73,28 +71,28 @@ def language_model():
     return tested(model, reference, test, {"out_of_scope": outside})
 
 
-def tagger():
+def tagger(folder):
     """The same requests against out-of-scope ones, and with their words or letters shuffled."""
     name, generator = "dslim/bert-base-NER", np.random.default_rng(0)
-    tokenizer, test = transformers.AutoTokenizer.from_pretrained(name), clinc("test", 200)
+    tokenizer, test = transformers.AutoTokenizer.from_pretrained(name), clinc(folder, "test", 200)
 
     def misspelt(word):
         return "".join(generator.permutation(list(word))) if generator.random() < 0.3 else word
 
     others = {
-        "out_of_scope": clinc("oos_test", 200),
+        "out_of_scope": clinc(folder, "oos_test", 200),
         "shuffled": [" ".join(generator.permutation(text.split())) for text in test],
         "misspelt": [" ".join(map(misspelt, text.split())) for text in test],
     }
     return tested(
         transformers.AutoModelForTokenClassification.from_pretrained(name),
-        text_loader(tokenizer, clinc("train", 1000)),
+        text_loader(tokenizer, clinc(folder, "train", 1000)),
         text_loader(tokenizer, test),
         {key: text_loader(tokenizer, texts) for key, texts in others.items()},
     )
 
 
-def detector():
+def detector(folder):
     """CIFAR-10 (Krizhevsky et al.) at 64 pixels, against textures (Cimpoi et al.) and noise."""
 
     def loader(images, count, noise=0.0):
@@ -102,23 +100,23 @@ def detector():
         x = interpolate((x + noise * torch.randn_like(x)).clamp(0, 1), (64, 64), mode="bilinear")
         return DataLoader([{"pixel_values": (each - 0.45) / 0.225} for each in x], 16)
 
-    name, cifar = "facebook/detr-resnet-50", np.load(DATA / "cifar10_sample.npz")
+    name, cifar = "facebook/detr-resnet-50", np.load(folder / "cifar10_sample.npz")
     return tested(
         transformers.AutoModelForObjectDetection.from_pretrained(name),
         loader(cifar["train_images"], 240),
         loader(cifar["test_images"], 80),
         {
-            "textures": loader(np.load(DATA / "textures32.npz")["images"], 80),
+            "textures": loader(np.load(folder / "textures32.npz")["images"], 80),
             "noise": loader(cifar["test_images"], 80, 0.08),
         },
     )
 
 
-def forecaster():
+def forecaster(folder):
     """A Temporal Fusion Transformer on electricity demand (Harries), against faults of a meter."""
     from pytorch_forecasting import TemporalFusionTransformer, TimeSeriesDataSet
 
-    demand = pandas.read_csv(DATA / "electricity.csv")["nswdemand"].to_numpy()
+    demand = pandas.read_csv(folder / "electricity.csv")["nswdemand"].to_numpy()
     windows = demand[: len(demand) // 60 * 60].reshape(-1, 60)
     windows = windows[np.random.default_rng(0).permutation(len(windows))]
 
@@ -163,8 +161,10 @@ def show(name, logged):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="+", choices=CASES)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    for name in parser.parse_args().cases:
+    arguments = parser.parse_args()
+    for name in arguments.cases:
         torch.manual_seed(0)
-        show(name, CASES[name]())
+        show(name, CASES[name](arguments.folder))
