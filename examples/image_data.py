@@ -1,4 +1,11 @@
-"""Small grey images, from `.npz` files in a folder or through torchvision, and a network."""
+"""Small grey images and a network for them. torchvision downloads the images into `data`.
+
+On a machine without internet, `--data FOLDER` reads arrays of bytes from these files instead:
+
+- `mnist.npz`: `train_images`, `train_labels`, `test_images` and `test_labels`.
+- `fashion_mnist_train.npz` and, for testing, `fashion_mnist_sample.npz`: `images` and `labels`.
+- `cifar100_sample.npz`: `train_images`, with the colours last.
+"""
 
 import numpy as np
 import torch

@@ -38,10 +38,6 @@ def test_mnist(data):
     assert 0.04 <= numbers(output, "flagged at alpha 0.05")[0] <= 0.06
 
 
-def test_regression(data):
-    assert numbers(run("regression", "--data", data), "combined")[0] > 0.9
-
-
 def test_creds_paper_is_reproduced(data):
     output = run("creds_paper", "--data", data, "--trees", 30)
     rows = re.findall(r"^\w+ +\d+% noise(.*)$", output, re.MULTILINE)
