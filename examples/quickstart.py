@@ -23,4 +23,3 @@ if __name__ == "__main__":
     trainer = L.Trainer(max_epochs=15, accelerator=accelerator, devices=devices, callbacks=[ood])
     trainer.fit(model, train, val)
     trainer.test(model, test)
-    trainer.print("\nFor the figures, run: tensorboard --logdir lightning_logs")

@@ -15,10 +15,16 @@ def numbers(output, label):
     return [float(number) for number in re.findall(r"\d+\.\d+", line)]
 
 
+def assert_detects(output, dataset, auroc, false_alarms):
+    """Reads the printed report, whose lines start with the share flagged and then the AUROC."""
+    assert numbers(output, f"{dataset} ")[1] > auroc
+    assert numbers(output, "id ")[0] == false_alarms
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_quickstart(devices):
     output = run("quickstart", "--devices", devices)
-    assert numbers(output, "combined")[0] > 0.9
+    assert_detects(output, "digits 6-9", auroc=0.9, false_alarms=pytest.approx(0.05, abs=0.04))
     assert not re.search(r"lightning_ood/\S+:\d+:", output)
 
 
@@ -34,8 +40,7 @@ def test_serve():
 
 def test_mnist(data):
     output = run("mnist", "--data", data)
-    assert numbers(output, "combined")[0] > 0.95
-    assert 0.04 <= numbers(output, "flagged at alpha 0.05")[0] <= 0.06
+    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))
 
 
 def test_creds_paper_is_reproduced(data):
@@ -54,8 +59,7 @@ def test_creds_paper_is_reproduced(data):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_without_a_trainer(data, devices):
     output = run("without_trainer", "--data", data, "--devices", devices)
-    assert numbers(output, "combined")[0] > 0.95
-    assert 0.04 <= numbers(output, "flagged at alpha 0.05")[0] <= 0.06
+    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))
 
 
 def test_training_recipes(data):
