@@ -13,25 +13,36 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
 nav:
-  - index.md
-  - callback.md
-  - models.md
-  - default.md
-  - guard.md
-  - serving.md
-  - monitoring.md
-  - tuning.md
-  - training.md
-  - suite.md
-  - detectors.md
-  - extending.md
-  - metrics.md
-  - credibility.md
-  - checkpoints.md
-  - multi-gpu.md
-  - performance.md
-  - limits.md
-  - comparison.md
-  - architecture.md
-  - api.md
-  - changelog.md
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Ideas: concepts.md
+  - Guides:
+      - Images: guides/images.md
+      - Text: guides/text.md
+      - Tables and series: guides/tables.md
+      - Serving and monitoring: guides/serving.md
+      - Many GPUs: guides/many-gpus.md
+      - Research: guides/research.md
+  - Reference:
+      - callback.md
+      - models.md
+      - default.md
+      - guard.md
+      - serving.md
+      - monitoring.md
+      - tuning.md
+      - training.md
+      - suite.md
+      - detectors.md
+      - extending.md
+      - metrics.md
+      - credibility.md
+      - checkpoints.md
+      - multi-gpu.md
+      - limits.md
+      - api.md
+  - Project:
+      - performance.md
+      - comparison.md
+      - architecture.md
+      - changelog.md
