@@ -1,4 +1,4 @@
-"""Drawing random numbers without a trace, so that training draws the same with or without us."""
+"""Seeding and restoring random generators, so training draws the same with or without us."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """Restore Python's, NumPy's and torch's generators afterwards, with that of `device`."""
+    """Restore Python's, NumPy's and torch's generators afterwards, including `device`'s."""
     states = random.getstate(), np.random.get_state()
     devices = [] if device.type == "cpu" else [device]
     try:

@@ -1,4 +1,4 @@
-"""Failures and signals that must not cost finished work."""
+"""Guards that keep an error or a signal from destroying finished work."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def forgiving(what: str) -> Iterator[None]:
-    """For work that can be done again. A block that holds exchanges must fail on all ranks."""
+    """Turn an error into a warning. A block with collective calls must fail on all ranks alike."""
     try:
         yield
     except Exception as error:
@@ -31,7 +31,7 @@ def noting(numbers: Iterable[int]) -> Iterator[set[int]]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C takes effect once the block has ended."""
+    """Defer Ctrl-C until the block has ended."""
     with noting([signal.SIGINT]) as arrived:
         yield
     for number in arrived:

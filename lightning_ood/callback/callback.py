@@ -1,4 +1,4 @@
-"""The callback's hooks."""
+"""`OODCallback`, whose hooks hand the work to a `Training` or an `Evaluation` stage."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from lightning_ood.model.layout import Pool
 from lightning_ood.report import Report
 from lightning_ood.suite import Combiner, DetectorSuite
 
-if TYPE_CHECKING:  # The two packages are copies, whose types a checker would tell apart.
+if TYPE_CHECKING:  # Lightning's two packages are copies, but a type checker tells them apart.
     _Callback = lightning.pytorch.Callback
 else:
 
@@ -43,40 +43,40 @@ class OODCallback(_Callback):
 
     Args:
         detectors: Instances or names. By default, the set for the task.
-        task: Inferred from the targets and outputs, unless they leave it open.
+        task: The kind of model. By default it is inferred from the targets and outputs.
         head: The name of the final `nn.Linear`; by default the one whose result the model returns.
             For an ensemble, a list of names or a pattern such as `"members.*.fc"`.
         layer: The name of the submodule whose output is the features; by default the head's input.
-        pool: For feature maps and tokens: `"mean"` (the default; it respects an attention mask),
+        pool: How to pool maps and tokens: `"mean"` (the default; it respects an attention mask),
             `"first"`, or a function.
-        views: Where else the default reads the model: `"input"` and submodules' names. By default,
-            the input and a few stages over the model's depth.
+        views: What the default detectors read besides the features: `"input"` and submodules'
+            names. By default, the input and a few stages over the model's depth.
         forward: `(module, batch) -> output`, for the passes that the callback runs itself.
-        get_labels: `batch -> targets`. By default the second item, or a usual key.
+        get_labels: `batch -> targets`. By default the second item, or a usual key such as `labels`.
         reference_data: What to fit on; by default the training data.
         calibration_data: Held-out ID data; by default the first validation loader.
-        ood_data: Known OOD data by name, labelled or not. The model's steps never see it. A dict
-            in place of data is a group, whose means are reported too.
-        tuning_data: Ten or more known outliers, from which `combined` learns. No figure uses them.
+        ood_data: Known OOD data by name, labelled or not. The model's steps never see it. A nested
+            dict is a group of sets, whose mean metrics are reported too.
+        tuning_data: Ten or more known outliers, from which `combined` learns. Metrics exclude them.
         ood_label: The label of OOD rows inside the Trainer's loaders. They are reported as the
             dataset `unknown`, and never fitted or calibrated on.
         ignore_index: The label of rows or pixels that have no target.
         every_n_epochs: Also refit and log during training, for other callbacks to monitor.
-        alpha: The share of ID rows that may be flagged: 0.05, or what a saved suite says.
-        per_class: Let `alpha` hold within each predicted class, and not only over all rows.
-        confidence: Let `alpha` hold with this probability, and not only on average.
+        alpha: The share of ID rows that may be flagged; by default 0.05, or a saved suite's own.
+        per_class: Make `alpha` hold within each predicted class, and not only over all rows.
+        confidence: Make `alpha` hold with this probability, and not only on average.
         combiner: The rule that joins the detectors' scores, or its name.
         feature_importance: CREDS weights: an array, `"head"` or `"uniform"`. By default a
-            table's columns count equally, and other models' features by their head.
-        mc_dropout: Draw this many passes with dropout on, for `mutual_information`.
-        extra_scores: By name, functions `(module, batch) -> [B]` that are higher for OOD. Each
-            counts as a further detector. Its batch has None for the labels.
-        max_reference_rows: The most rows to fit on, or `"all"`. By default a sample that is as
-            large as quality needs, and no larger than what training saw.
+            table's columns count equally, and other models' features are weighted by the head.
+        mc_dropout: Run this many forward passes with dropout on, for `mutual_information`.
+        extra_scores: Named functions `(module, batch) -> [B]` that are higher for OOD. Each counts
+            as a further detector. The batch that they get has None for the labels.
+        max_reference_rows: The most rows to fit on, or `"all"`. By default, as many as training
+            saw, between bounds that grow with the numbers of features and classes.
         max_stream_rows: The most rows to read from data that has no length.
         suite: A fitted `DetectorSuite`, or the path of one, to evaluate with.
         dirpath: Where the fit is saved; by default beside the checkpoints.
-        name: Starts the log keys and the file name. A second callback gets `ood2`.
+        name: The prefix of the log keys and the file name. A second callback gets `ood2`.
         upload_inputs: Let the pictures and the page that show the most OOD inputs go to W&B or to
             an MLflow server. By default they are only written beside the logs.
     """
@@ -166,12 +166,12 @@ class OODCallback(_Callback):
 
     @property
     def p_values(self) -> dict[str, Tensor]:
-        """`p_values[dataset]` of the combined score, in the same order."""
+        """`p_values[dataset]` from the last run: the combined score's, in dataset order."""
         return report.p_values if (report := self._state.received().report) else {}
 
     @property
     def is_scoring(self) -> bool:
-        """Whether `batch_scores` works now. In training it follows `every_n_epochs`."""
+        """Whether `batch_scores` works now. In training that depends on `every_n_epochs`."""
         return bool(self._stage and self._stage.loop and self._stage.loop.is_scoring)
 
     def batch_scores(self) -> dict[str, Tensor]:
@@ -259,7 +259,7 @@ class OODCallback(_Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # Only where to look. A fit would be large, and stale whenever the weights are swapped.
+        # Save only the fit's folders. A fit is large, and goes stale when the weights are swapped.
         if folders := self._state.folders:
             saved = checkpoint.setdefault("lightning_ood", {"version": 1, "folders": {}})
             saved["folders"][self._state.name] = list(folders)
@@ -301,7 +301,7 @@ class OODCallback(_Callback):
             yield self._stage
 
     def _take_place(self, trainer: Trainer) -> None:
-        """Appear once among the Trainer's callbacks, under a name of our own."""
+        """Drop duplicates from the Trainer's callbacks, and rename this one on a name clash."""
         callbacks = callbacks_of(trainer)
         callbacks[:] = {id(each): each for each in callbacks}.values()
         earlier = callbacks[: callbacks.index(self)]

@@ -19,17 +19,18 @@ from lightning_ood.setbacks import forgiving, noting, uninterrupted
 
 
 class SIGTERMException(unified.SIGTERMException, standalone.SIGTERMException):
-    """That of either Lightning package."""
+    """Lightning's SIGTERM exception, which both of its packages can catch."""
 
 
 def close_safely(trainer: Trainer, runtime: Runtime, folder: str, work: Callable[[], None]) -> None:
-    """Keep the weights in a file until `work` has succeeded, and obey the signals of training.
+    """Keep the weights in a spare file until `work` succeeds, and handle signals as in training.
 
     Lightning's handlers save the model and wait for the other ranks. So a signal first stops the
-    work at its next batch, which puts the final weights back, and then all ranks handle it.
+    work at its next batch, which restores the final weights, and only then do all ranks handle it.
     """
     before = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    missed = {signal.SIGTERM} if trainer.received_sigterm else set()  # As in `on_train_end`.
+    # A SIGTERM that came after the last batch, as in `on_train_end`, is still unhandled.
+    missed = {signal.SIGTERM} if trainer.received_sigterm else set()
     with signal_handlers_of(trainer):
         handlers: dict[int, Any] = {
             n: now for n, earlier in before.items() if (now := signal.getsignal(n)) != earlier
@@ -82,8 +83,8 @@ def _attempt(work: Callable[[], None]) -> Exception | None:
 
 
 def _save_weights(trainer: Trainer, runtime: Runtime, folder: str) -> str | None:
-    """A whole checkpoint, from which `fit` can resume, or else the weights alone."""
-    if runtime.shards:  # Only the strategy knows how.
+    """Save a checkpoint that `fit` can resume from, or else bare weights. Returns its path."""
+    if runtime.shards:  # Only the strategy can save a sharded model.
         path = distributed.from_rank(checkpoints.spare_path(folder))
         with forgiving("A spare copy of the trained weights"):
             trainer.save_checkpoint(path)
@@ -98,7 +99,7 @@ def _save_weights(trainer: Trainer, runtime: Runtime, folder: str) -> str | None
 
 
 def pin_fit(trainer: Trainer, state: State) -> None:
-    """For a checkpoint that is saved by hand, to any place. A sharded model needs every rank."""
+    """Keep the fit for a checkpoint saved by hand to anywhere. If sharded, every rank must call."""
     with Engine(TrainerRuntime(trainer), state.options).in_step():
         if state.folders and trainer.is_global_zero:
             files.pin(state.folders[0], state.name, trainer.lightning_module)

@@ -1,4 +1,4 @@
-"""Which of a Trainer's data plays which part."""
+"""Which of a Trainer's loaders serve to fit, to calibrate and to evaluate."""
 
 from contextlib import suppress
 from copy import copy
@@ -127,7 +127,7 @@ class TrainerData:
         return self._call(owner, hook) if absent else loaders
 
     def _call(self, owner: Any, method: str) -> Any:
-        """The method may need the `setup` of another stage, which then runs on a copy."""
+        """Call a data method. Any `setup` of another stage runs on a copy of the DataModule."""
         with suppress(AttributeError, TypeError, KeyError, AssertionError):
             data = getattr(owner, method)()
             if all(getattr(each, "dataset", each) is not None for each in flattened(data).values()):

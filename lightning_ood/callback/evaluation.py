@@ -22,11 +22,11 @@ from lightning_ood.watching.loop import LearningLoop, Loop, ScoredLoop
 
 
 class Stage(ABC):
-    """One call of the Trainer.
+    """The callback's work during one call of the Trainer, such as `fit` or `test`.
 
     Attributes:
-        loop: Follows the evaluation loop that is running. It starts at the first batch, by when EMA
-            and the like have put their weights in place.
+        loop: Follows the running evaluation loop. It starts at the first batch, when EMA and
+            similar callbacks have put their weights in place.
     """
 
     def __init__(self, trainer: Trainer, state: State) -> None:
@@ -79,7 +79,7 @@ class Stage(ABC):
         self._until_loop_ends.close()
 
     def finish(self) -> None:  # noqa: B027
-        """At teardown."""
+        """Do any last work, in the `teardown` hook."""
 
     @abstractmethod
     def _start_loop(self, combined: bool) -> Loop: ...
@@ -91,12 +91,12 @@ class Stage(ABC):
     def _make_fit(self) -> Fitted: ...
 
     def _scored_loop(self, combined: bool, with_ood: bool = True, learns: bool = False) -> Loop:
-        """With `learns`, any new fit waits until the first step has shown how to call the model."""
+        """Start a scored loop. With `learns`, a new fit waits for the first step to be watched."""
         runtime, trainer = self.engine.runtime, self.trainer
         if runtime.shards:
             self._require_equal_loops()
         # DDP broadcasts rank 0's buffers before this step, so there is nothing to restore.
-        # Without that, each rank gets its own back at the end.
+        # If it does not, each rank's own buffers are restored when the loop ends.
         syncs = getattr(trainer.strategy.model, "broadcast_buffers", trainer.state.fn != "fit")
         if distributed.world_size() > 1 and not syncs:
             self._until_loop_ends.enter_context(runtime.keeping_buffers())
@@ -113,7 +113,7 @@ class Stage(ABC):
         return LearningLoop(self.engine, start, True) if learns and not found else start()
 
     def _require_equal_loops(self) -> None:
-        """Lightning's own steps are beyond the lockstep, and would wait for good."""
+        """Raise if the ranks' batch counts differ, as Lightning's own steps would then hang."""
         name = {"test": "test", "predict": "predict"}.get(self.data.stage, "val")
         counts = distributed.gathered(getattr(self.trainer, f"num_{name}_batches"))
         if any(each != counts[0] for each in counts):
@@ -124,7 +124,7 @@ class Stage(ABC):
             )
 
     def _save(self, suite: DetectorSuite, checkpoint: str | None = None) -> str | None:
-        """Save it as the current fit, or beside its checkpoint. Rank 0 returns the path."""
+        """Save the suite as the current fit, or beside `checkpoint`. Rank 0 returns the path."""
         folder, trainer = self.folder, self.trainer
         others = [*checkpoint_folders(trainer), trainer.default_root_dir]
         others += [files.folder_of(str(trainer.ckpt_path))] if trainer.ckpt_path else []
@@ -145,11 +145,11 @@ class Stage(ABC):
     def _log(self, report: Report, everyone: bool) -> None:
         module = self.trainer.lightning_module
         for key, value in report.metrics.items():
-            # The value is the same on every rank, and a maximum leaves it exactly so.
+            # All ranks have the same value, and reducing by max adds no rounding error.
             module.log(f"{self.prefix}/{key}", value, sync_dist=everyone, reduce_fx="max")
 
     def _show(self, report: Report, further: dict[str, Figure]) -> str | None:
-        """Returns the path of the web page. A Trainer without loggers wants no files."""
+        """Write the figures and the web page, if there is a logger, and return the page's path."""
         trainer, upload = self.trainer, self.state.upload_inputs
         if trainer.is_global_zero and trainer.loggers and not fast_dev_run(trainer):
             with forgiving("Drawing the OOD report"):
@@ -158,13 +158,13 @@ class Stage(ABC):
 
 
 class Evaluation(Stage):
-    """`validate`, `test` or `predict`."""
+    """The stage for `validate`, `test` or `predict`."""
 
     _report: Report | None = None
     _page: str | None = None
 
     def finish(self) -> None:
-        """Lightning skips its whole loop on a rank without batches, which then joins the rest."""
+        """Print the report. A rank without batches, whose loop Lightning skips, first joins in."""
         if self._report is None and any(distributed.gathered(False)):
             self.loop = self._scored_loop(combined=False)
             self.end_loop(can_log=False)
@@ -176,7 +176,8 @@ class Evaluation(Stage):
     def _start_loop(self, combined: bool) -> Loop:
         distributed.gathered(True)  # A rank without batches waits for this in `finish`.
         given = self.state.cache.suite
-        if given is not None and not given.provenance and not combined:  # It knows of no model.
+        # A suite that was fitted on bare features has no layout, so watch a step first.
+        if given is not None and not given.provenance and not combined:
             return LearningLoop(self.engine, partial(self._scored_loop, combined), True)
         return self._scored_loop(combined, learns=not combined)
 

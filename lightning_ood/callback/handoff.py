@@ -1,4 +1,4 @@
-"""Getting results back from spawned processes, which work on a copy of what their parent has."""
+"""Returning results from spawned processes, which work on a copy of the parent's callback."""
 
 import multiprocessing
 import os

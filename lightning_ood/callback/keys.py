@@ -1,6 +1,6 @@
 """Log keys in the forms that MLflow and Lightning's own table need.
 
-Lightning returns from `test` just what it sends to every logger, so this must happen at the reader.
+`test` returns the same keys that every logger gets, so keys are translated only at each receiver.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ _MOST_HEADLINES = 7
 
 
 def translate_keys(trainer: Trainer, name: str, undo: ExitStack) -> None:
-    """Those of the callback of this name, until `undo` closes."""
+    """Translate the named callback's keys for MLflow and the console, until `undo` closes."""
     for logger in trainer.loggers:
         if is_a(logger, "MLFlowLogger"):
             _Translating.install(logger, "log_metrics", _for_mlflow, name, undo)
@@ -45,12 +45,12 @@ def _as_file_name(part: str) -> str:
 
 
 def _marked(stem: str, original: str) -> str:
-    """The digest keeps apart the names that have one stem."""
+    """The stem with a digest of the original, so that names with one stem stay distinct."""
     return f"{stem}-{hashlib.sha256(original.encode(errors='replace')).hexdigest()[:6]}"
 
 
 def _for_mlflow(metrics: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
-    """MLflow drops most characters, and its file store makes each key a path."""
+    """Rename our keys for MLflow, which drops most punctuation and stores each key as a path."""
     ours = [key for key in metrics if key.startswith(prefixes)]
     folders = {key[: slash.start()] for key in ours for slash in re.finditer("/", key)}
     renamed = {key: as_path(key) + (".value" if key in folders else "") for key in ours}
@@ -58,11 +58,11 @@ def _for_mlflow(metrics: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[s
 
 
 def _for_console(results: list[Mapping[str, Any]], prefixes: tuple[str, ...]) -> list[dict]:
-    """The user's own results, and of ours only the headlines. Our own table follows."""
+    """Keep the user's results and only our headline metrics, as our own table is printed next."""
     room = shutil.get_terminal_size().columns // 2 - 6
 
     def is_headline(key: str) -> bool:
-        """Lightning cuts long keys, which must not lose the dataset's name."""
+        """Whether a key is a headline whose dataset name survives Lightning's cutting of keys."""
         found = _HEADLINE.fullmatch(key)
         return found is not None and len(found[1] or found[2]) <= room
 
@@ -85,7 +85,7 @@ def _escaped(key: str) -> str:
 
 
 class _Translating:
-    """Stands in for a method, and translates the keys in its first argument."""
+    """Wraps a method, and translates the keys in its first argument."""
 
     def __init__(self, method: Callable[..., Any], translate: Callable[..., Any]) -> None:
         self._method, self._translate = method, translate
@@ -98,7 +98,7 @@ class _Translating:
     def install(
         cls, owner: Any, method: str, translate: Callable[..., Any], name: str, undo: ExitStack
     ) -> None:
-        """For the keys of the callback of this name. Several callbacks share one stand-in."""
+        """Wrap `owner`'s method for the named callback's keys. Callbacks share one wrapper."""
         if not isinstance(stand_in := vars(owner).get(method), cls):
             if stand_in is not None:
                 undo.callback(setattr, owner, method, stand_in)

@@ -1,4 +1,4 @@
-"""Sending figures, the web page and the fit to where each logger keeps such things."""
+"""Sending the figures, the web page and the fit to the Trainer's loggers."""
 
 import posixpath
 import tempfile
@@ -24,23 +24,23 @@ from lightning_ood.suite import DetectorSuite, storage
 
 
 class Destination:
-    """A logger that takes only numbers."""
+    """An adapter for one kind of logger. This base class, for any other logger, takes nothing."""
 
     is_local = True
-    """What it is given stays with the user, and goes to no tracking server."""
+    """Whether what the logger gets stays with the user, and goes to no tracking server."""
 
     def __init__(self, logger: Any) -> None:
         self.logger = logger
 
     def add_image(self, tag: str, pixels: np.ndarray, step: int) -> bool:
-        """Returns whether it took the image."""
+        """Log an image, and return whether this logger takes images."""
         return False
 
     def add_page(self, tag: str, html: bytes, step: int) -> None:
         pass
 
     def add_fit(self, path: Path, checkpoint: str, is_best: bool) -> None:
-        """For a logger that stores checkpoints: the file of the fit that serves this one."""
+        """Store the fit's file at `path` with the logger's copy of `checkpoint`."""
 
 
 class TensorBoard(Destination):
@@ -63,7 +63,7 @@ class MLflow(Destination):
         self.client.log_text(self.run, html.decode(), f"{tag}.html")
 
     def add_fit(self, path: Path, checkpoint: str, is_best: bool) -> None:
-        self.client.log_artifact(self.run, path, Path(checkpoint).stem)  # As the logger names it.
+        self.client.log_artifact(self.run, path, Path(checkpoint).stem)  # The checkpoint's folder.
 
 
 class WeightsAndBiases(Destination):
@@ -79,7 +79,7 @@ class WeightsAndBiases(Destination):
         self.logger.log_metrics({tag: wandb.Html(html.decode(), inject=False)}, step)
 
     def add_fit(self, path: Path, checkpoint: str, is_best: bool) -> None:
-        """As an artifact of its own, since a new version of the model's would move `latest`."""
+        """Log a separate artifact, since a new version of the model's would move its `latest`."""
         import wandb
 
         run, about = self.logger.experiment, {"original_filename": Path(checkpoint).name}
@@ -98,11 +98,11 @@ def _destination(logger: Any) -> Destination:
 def show(
     trainer: Trainer, report: Report, prefix: str, further: Mapping[str, Figure], upload: bool
 ) -> str:
-    """Figures go to the loggers that take them, or else into files. Returns the page's path.
+    """Write the page and return its path. Figures go to loggers that take them, or into files.
 
     Args:
-        further: More figures, by their whole tags.
-        upload: What shows the inputs themselves may go to a tracking server too.
+        further: More figures, by tags that already have their prefix.
+        upload: Whether the page and figures that show inputs may go to a tracking server too.
     """
     folder, step = _run_folder(trainer), trainer.global_step
     plain, inputs = figures(report), input_figures(report)
@@ -128,7 +128,7 @@ def show(
 
 
 def send_fit(trainer: Trainer, suite: DetectorSuite, name: str, checkpoint: str) -> None:
-    """To each logger that stores checkpoints."""
+    """Send a checkpoint's fit to each logger that stores checkpoints (`log_model`)."""
     best = [getattr(each, "best_model_path", None) for each in trainer.checkpoint_callbacks]
     for logger in (each for each in trainer.loggers if getattr(each, "_log_model", False)):
         with (
@@ -140,7 +140,7 @@ def send_fit(trainer: Trainer, suite: DetectorSuite, name: str, checkpoint: str)
 
 
 def _run_folder(trainer: Trainer) -> str:
-    """That of the first logger's run, in which `ModelCheckpoint` makes its own by default."""
+    """The folder of the first logger's run, where `ModelCheckpoint` saves by default."""
     logger = trainer.loggers[0]
     if logger.log_dir:
         return str(logger.log_dir)

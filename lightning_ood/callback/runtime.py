@@ -1,4 +1,4 @@
-"""The engine's runtime under a Trainer, and what else is read from a Trainer in several places."""
+"""The engine's runtime under a Trainer, and small helpers that read a Trainer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class TrainerRuntime(Runtime):
 
     @cached_property
     def shards(self) -> Shards | None:  # type: ignore[override]
-        """Not to be asked before the strategy has set the model up."""
+        """How the weights are sharded. Read this only after the strategy has set the model up."""
         strategy = self.trainer.strategy
         return shards_of(
             self.model if strategy.model is None else strategy.model, mesh_of(strategy)
@@ -58,7 +58,7 @@ class TrainerRuntime(Runtime):
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
         state, stage = self.trainer.state, self.trainer.state.stage
-        if self.trainer.training:  # Transfer hooks may augment while this is true.
+        if self.trainer.training:  # Transfer hooks may augment while `training` is true.
             self.trainer.validating = True
         try:
             with super().undisturbed():
@@ -68,7 +68,7 @@ class TrainerRuntime(Runtime):
 
 
 def overrides(owner: object, hook: str) -> bool:
-    """For objects of either Lightning package."""
+    """Whether `owner` has this method, other than as the default of either Lightning package."""
     defining = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
     return defining is not None and defining.__name__ != "DataHooks"
 

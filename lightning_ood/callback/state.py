@@ -17,11 +17,11 @@ from lightning_ood.suite import DetectorSuite, storage
 
 
 class State:
-    """Its options, its fit and its last results.
+    """The callback's options, its fit and its last results.
 
     Attributes:
-        folders: Where fits went, in this run or in the one that a checkpoint came from.
-        trained_on: Each Trainer's last training and validation loaders, which it forgets itself.
+        folders: Where fits were saved, in this run or in the run that a checkpoint came from.
+        trained_on: Each Trainer's last training and validation loaders, which the Trainer drops.
     """
 
     def __init__(
@@ -57,15 +57,15 @@ class State:
         self.folders = list(dict.fromkeys([*folders, *self.folders]))
 
     def put_away(self, send: bool) -> None:
-        """Free the device. Under `ddp_spawn` this is a copy, so `send` its results back."""
+        """Move the fit to the CPU. With `send`, a `ddp_spawn` child sends its results back."""
         self.cache.suite = self.cache.suite and self.cache.suite.to("cpu")
         if send and self._handoff.is_spawned:
-            # The suite goes as in a file, since a user's own detectors may not be picklable.
+            # Send the suite in its saved form, since a user's own detectors may not pickle.
             results = self.report and vars(self.report) | {"suite": None}
             self._handoff.send((self.cache.state(), results))
 
     def received(self) -> Self:
-        """With whatever a spawned copy has sent."""
+        """This state, updated with any results that a spawned process has sent."""
         if sent := self._handoff.receive():
             self.cache.restore(sent[0])
             self.report = sent[1] and Report(**sent[1] | {"suite": self.cache.suite})

@@ -38,6 +38,8 @@ from lightning_ood.watching.loop import CheckedLoop, LearningLoop, Loop
 
 
 class Training(Stage):
+    """The stage for `fit`."""
+
     def __init__(self, trainer: Trainer, state: State) -> None:
         super().__init__(trainer, state)
         state.cache.forget()
@@ -51,7 +53,7 @@ class Training(Stage):
         self._inherited: list[str] = []
 
     def start(self) -> None:
-        # An earlier run wrote these, and the checkpoint that this one resumes from names them.
+        # Any paths known this early come from the resumed checkpoint, so an earlier run wrote them.
         self._inherited = self._kept_checkpoints()
         folder = self.folder
         with distributed.together():
@@ -59,9 +61,9 @@ class Training(Stage):
                 files.require_writable(folder, self.state.name)
 
     def rehearse(self, batch: Any) -> None:
-        """Once, at the start, so that a mistake in the set-up does not wait for the end.
+        """Try a fit on the first batch, so that a mistake in the set-up shows before training.
 
-        Unless a sanity check has shown how the model is called, this batch's step has to first.
+        Unless a sanity check has shown how the model is called, this batch's step is watched first.
         """
         if self._is_lazy():
             return
@@ -76,7 +78,7 @@ class Training(Stage):
             self._step = self._watching.enter_context(StepWatch(model, batch))
 
     def end_step(self, before_backward: bool) -> None:
-        """Once a training step has run the model. Under manual optimisation it may go on."""
+        """End the watch and rehearse: before backward or, if optimising manually, after the step."""
         module = self.trainer.lightning_module
         if (step := self._step) is None or (before_backward and not module.automatic_optimization):
             return
@@ -99,7 +101,7 @@ class Training(Stage):
                 raise ValueError(
                     "`every_n_epochs` needs a validation loader and `validation_step`."
                 )
-            # The live batch serves where it can, as drawing another could advance the data's state.
+            # Use the live batch if possible, as drawing another could advance the data's state.
             if reference is not None and reference.loader is not self.trainer.train_dataloader:
                 batch = self.engine.first_batch(reference)
             if self.state.options.calibration_data is not None:
@@ -159,7 +161,7 @@ class Training(Stage):
         earlier = cache.lessons.step
 
         def start() -> Loop:
-            """Validation outranks training, whose step may augment or run other weights."""
+            """Prefer validation's lesson, as a training step may augment or use other weights."""
             self._has_validated = True
             if cache.lessons.step != earlier:
                 cache.task = None
@@ -168,7 +170,7 @@ class Training(Stage):
         return LearningLoop(self.engine, start, is_due)
 
     def _scored_loop(self, combined: bool, with_ood: bool = True, learns: bool = False) -> Loop:
-        """A bad row in `ood_data` must not end training, unless a callback awaits the results."""
+        """Drop `ood_data` if it fails, so training goes on, unless a callback monitors our keys."""
         monitors = (str(getattr(each, "monitor", "")) for each in callbacks_of(self.trainer))
         awaited = any(each.startswith(self.prefix) for each in monitors)
         if self.state.ood_data and not awaited and not self.trainer.sanity_checking:
@@ -182,11 +184,11 @@ class Training(Stage):
         self._last_scored_epoch = self.trainer.current_epoch
 
     def _is_lazy(self) -> bool:
-        """A pass of ours would then draw the initial weights."""
+        """Whether any parameter is uninitialised, so that our pass would draw its values."""
         return any(map(is_lazy, self.trainer.lightning_module.parameters()))
 
     def _is_due(self) -> bool:
-        """Every n-th epoch, the first validation after one that had none, and any awaited one."""
+        """Whether to score: every n-th epoch, after missing such an epoch, or for a monitor."""
         if (period := self.state.every_n_epochs) is None:
             return False
         done = self.trainer.current_epoch + 1
@@ -198,7 +200,7 @@ class Training(Stage):
         )
 
     def _awaits(self, callback: Callback) -> bool:
-        """Whether it would fail for lack of our metric, or credit these weights with an old one."""
+        """Whether `callback` needs our metric now: it would fail, or act on a stale value."""
         monitor = getattr(callback, "monitor", None)
         if not isinstance(monitor, str) or not monitor.startswith(self.prefix):
             return False
@@ -219,12 +221,12 @@ class Training(Stage):
         return list(dict.fromkeys(str(path) for path in paths if path))
 
     def _fit_kept_checkpoints(self, final: DetectorSuite) -> None:
-        """Save a fit beside each of them now, while the training data is still at hand."""
+        """Save a fit beside each best and last checkpoint, while the training data is at hand."""
         unknown = self.saves[self.trainer.global_step] - 1  # One of the saves is our spare copy.
         try:
             for path in distributed.from_rank(self._kept_checkpoints()):
                 saved, are_final = None, None
-                if self.trainer.is_global_zero:  # It alone is sure to see the file.
+                if self.trainer.is_global_zero:  # Only rank 0 is sure to see the file.
                     with forgiving(f"The OOD fit for {path}"):
                         saved, made = self._saved_weights(path), final.provenance
                         are_final = made is not None and are_among(made["weights"], saved)
@@ -249,14 +251,14 @@ class Training(Stage):
     def _saved_weights(self, path: str) -> Mapping[str, Tensor]:
         strategy = self.trainer.strategy
         if not self.engine.runtime.shards and not is_a(strategy, "DeepSpeedStrategy"):
-            # Hyperparameters may be any objects, which only this run's files may build.
+            # Hyperparameters may be any objects. Unpickle those only from this run's files.
             with suppress(UnpicklingError):
                 load = strategy.checkpoint_io.load_checkpoint
                 return checkpoints.weights_in(load(path, weights_only=path in self._inherited))
         return checkpoints.weights_at(path)
 
     def _evaluate(self, fitted: Fitted) -> Report:
-        """On the validation loaders or, without any, on the calibration data."""
+        """Report on the validation loaders (or else the calibration data) and the OOD sets."""
         data, ood = self.data, list[Source]()
         calibration = fitted.calibration[0] if fitted.calibration else data.calibration()
         loaders = data.evaluated() or ([replace(calibration, name=ID)] if calibration else [])
@@ -269,7 +271,7 @@ class Training(Stage):
         return report_on(self.engine, fitted, results, loaders)
 
     def _log_after_training(self, report: Report) -> None:
-        """The loops have ended, and with them `self.log`."""
+        """Log straight to the loggers, since `self.log` does not work once the loops have ended."""
         trainer, prefix = self.trainer, f"{self.state.name}_train"
         metrics = {f"{self.prefix}/{key}": value for key, value in report.metrics.items()}
         if report.suite.profile:

@@ -1,4 +1,4 @@
-"""From a dataset's batches to blocks of rows with their targets."""
+"""Regrouping a dataset's batches into large blocks of rows, with their targets."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -31,10 +31,10 @@ class Block(Table):
 
 
 class BlockConsumer(ABC):
-    """Looks only at whole blocks, so that a GPU need not wait for the host after each batch."""
+    """Buffers batches into blocks, so that a GPU need not sync with the host after each batch."""
 
     hashes = False
-    """Whether it needs to recognise an input that it has met before."""
+    """Whether rows need a hash of their input, to recognise inputs that were seen before."""
 
     def __init__(self, options: Options, reader: Reader) -> None:
         self.options, self.reader, self.task = options, reader, reader.task
@@ -51,7 +51,7 @@ class BlockConsumer(ABC):
         if set(block.columns) != self._columns:
             self.flush()
             self._columns = set(block.columns)
-        # Maps of logits are blocks already, and need not share a size.
+        # A dense task's batch is already a block, and its logit maps may differ in size.
         for whole in [block] if self.task.dense else self._buffer.push(block):
             if len(whole):
                 self._take(whole)
@@ -79,7 +79,7 @@ class BlockConsumer(ABC):
 
 
 def _input_hashes(rows: Rows, batch: Any, layout: Layout) -> Tensor:
-    """Of the inputs themselves, since the model's rounding depends on the rest of the batch."""
+    """Hash each row's input where possible, as the model's rounding varies with the batch."""
     arguments = layout.call and layout.call.arguments(batch)
     named = tensors_in(arguments) if arguments else {"": first_tensor(batch)}
     given = [each for path, each in named.items() if "mask" not in path or len(named) == 1]
@@ -100,6 +100,6 @@ def _input_hashes(rows: Rows, batch: Any, layout: Layout) -> Tensor:
 
 
 def _rounded(inputs: Tensor) -> Tensor:
-    """Zeros up to a round width add nothing to a hash, so the batch's length has no say."""
+    """Zero-pad rows to a multiple of 256, so a hash does not depend on the batch's padding."""
     flat = inputs.reshape(len(inputs), -1)
     return pad(flat, (0, -flat.shape[1] % 256))

@@ -31,13 +31,14 @@ def calibrate(
 ) -> Fitted:
     """Apply the options for flagging, and calibrate on the source's held-out ID rows, if any.
 
-    With `outliers`, some of those rows first go to tuning the combined score.
+    With `outliers`, some of the held-out rows tune the combined score instead.
     """
     suite = _with_options(fitted.suite, engine.options)
     if source is None:
         _require_no_need(fitted.suite, suite, outliers)
         return fitted._replace(suite=suite)
-    with distributed.together():  # Augmentation hides these from the hashes.
+    # Find overlap with the reference by index, as augmentation hides it from the hashes.
+    with distributed.together():
         trained_on = shared_indices(source.loader, reference and reference.loader)
     source, fit = replace(source, calibrates=True, without=trained_on), fit_of(suite)
     spent = torch.empty(0, dtype=torch.long)
@@ -50,7 +51,7 @@ def calibrate(
         try:
             table = usable(scored.known, bool(fit.tempered))
             fit = calibrated(fit, table[~torch.isin(table.ids, spent)], suite.per_class)
-        except NotHeldOutError as error:  # The scores are still good.
+        except NotHeldOutError as error:  # The suite can still score.
             warnings.warn(f"{error} Until then, nothing can be flagged.", stacklevel=2)
     whole = None if any(distributed.gathered(bool(trained_on))) else scored
     return Fitted(with_fit(suite, fit), fitted.reader, (source, whole))
@@ -70,6 +71,7 @@ def _with_options(suite: DetectorSuite, options: Options) -> DetectorSuite:
 
 
 def _require_no_need(before: DetectorSuite, after: DetectorSuite, outliers: Source | None) -> None:
+    """Raise if the options need calibration data, in a job that has none."""
     is_untuned = outliers is not None and not isinstance(fit_of(before).combiner, Tuned)
     if is_untuned or (before.calibration and before.per_class != after.per_class):
         raise NotFittedError(
@@ -79,6 +81,7 @@ def _require_no_need(before: DetectorSuite, after: DetectorSuite, outliers: Sour
 
 
 def usable(results: DatasetResults, needs_labels: bool) -> RowResults:
+    """The rows to calibrate on: the ID ones or, with `needs_labels`, those that have a target."""
     table = results.table if len(results) else None
     if table is not None and table.targets is not None:
         table = table[table.targets.judged if needs_labels else ~table.targets.unknown]

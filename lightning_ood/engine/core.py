@@ -1,4 +1,4 @@
-"""Running the model on a batch."""
+"""The engine, which finds a model's layout and runs the model on a batch."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -39,20 +39,20 @@ from lightning_ood.tasks.targets import as_targets
 
 @dataclass
 class Lessons:
-    """What the user's own steps have shown, for the passes that come after them."""
+    """What watching the user's own steps has revealed, for the engine's later passes."""
 
     step: Lesson = field(default_factory=Lesson)
     targets_agree: bool = True
-    """They compare the same predictions and targets as we would."""
+    """Whether the user's step compares the same predictions and targets as we would."""
     told: bool = False
-    """The user has been told that the model's output is not understood."""
+    """Whether the user has been warned that the model's output is not understood."""
 
 
 @dataclass(frozen=True)
 class Engine:
-    """A model, where it runs and how to read it. Use it `in_step` and `undisturbed`.
+    """A model with its runtime and options. Use it inside `in_step` and `runtime.undisturbed`.
 
-    Every rank must call the methods that take a source, but for `first_batch`.
+    Every rank must call the methods that take a source, except `first_batch`.
     """
 
     runtime: Runtime
@@ -60,11 +60,11 @@ class Engine:
     lessons: Lessons = field(default_factory=Lessons)
 
     def forward(self, network: nn.Module, call: Call | None, batch: Any) -> Any:
-        """It gets a copy of the batch, as it may change its input in place or pop the labels."""
+        """Run the model on a copy of the batch, as it may change its input or pop the labels."""
         return self.run(network, call.run if call else usual_forward, cloned(batch))
 
     def run(self, network: nn.Module, how: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
-        """Every pass of our own comes through here. A `forward=` takes the place of `how`."""
+        """Run any forward pass of our own, as `how(network, batch)` or by the `forward=` option."""
         if (lockstep := distributed.lockstep.get()) is None:
             return self._run(network, how, batch)
         described = lockstep.shards.named(network), how, batch
@@ -78,7 +78,7 @@ class Engine:
             return runtime.call(network, how, batch)
 
     def in_step(self) -> AbstractContextManager[None]:
-        """For all work on a model that may be sharded. Every rank must enter it."""
+        """A context that keeps a sharded model's ranks in lockstep. Every rank must enter it."""
         runtime = self.runtime
         if (shards := runtime.shards) is None or distributed.lockstep.get():
             return nullcontext()
@@ -88,7 +88,7 @@ class Engine:
             numbers, how, batch = described
             with runtime.undisturbed():
                 output = self._run(shards.found(numbers), how, moved(batch, runtime.model_device))
-                cloned(output)  # Only a use completes an exchange that made it.
+                cloned(output)  # The collective that makes the output completes only on use.
 
         return Lockstep(shards, repeat).holding()
 
@@ -96,7 +96,7 @@ class Engine:
         return partial(self.forward, reader.network, reader.layout.call, batch)
 
     def reader(self, layout: Layout, detectors: Iterable[Detector] | None = None) -> Reader:
-        """With the probes of a saved suite's `detectors`, or else of those in the options."""
+        """A reader with the probes of a saved suite's `detectors`, or else of the options'."""
         hints = self.options.hints
         probing = hints.probing if detectors is None else detectors
         probes = Probes(layout, probing, hints.extra_scores, self.runtime.precision)
@@ -121,7 +121,7 @@ class Engine:
         for way in lesson.ways or [Way("", None)]:
             try:
                 return self.reader(self._discover(way, batch, task))
-            except Exception as error:  # Any model may fail in any manner for lack of its labels.
+            except Exception as error:  # A model that lacks its labels may raise any error.
                 failures.append(error)
         raise failures[0]
 
@@ -151,7 +151,7 @@ class Engine:
         return layout
 
     def probe_source(self, source: Source, task: str | None = None) -> Reader:
-        """The same layout on every rank, even one without rows."""
+        """Probe the source's first batch. All ranks get one layout, even a rank without rows."""
         self.agree_on_the_step()
         with distributed.together():
             batch = self.first_batch(source)
@@ -164,12 +164,12 @@ class Engine:
         return self.reader(layout)
 
     def agree_on_the_step(self) -> None:
-        """A rank without batches has watched none, and one that saw a problem speaks for all."""
+        """Give all ranks one lesson: the first that reports a problem, or else the first at all."""
         lessons = [each for each in distributed.gathered(self.lessons.step) if each != Lesson()]
         self.lessons.step = max(lessons, key=lambda each: bool(each.problem), default=Lesson())
 
     def tell_of(self, layout: Layout) -> None:
-        """Once, if the output is left out unasked."""
+        """Warn once if the model's output goes unused, unless the user has set `task=`."""
         is_inner = any(
             way.module == layout.called and way.is_partial for way in self.lessons.step.ways
         )
@@ -190,7 +190,7 @@ class Engine:
             )
 
     def weights(self) -> Fingerprint:
-        """Those of all ranks."""
+        """The weights' fingerprint, after checking that every rank has the same one."""
         weights = fingerprint(self.runtime.model)
         if not distributed.on_all(distributed.from_rank(weights) == weights):
             raise ValueError("The ranks hold different weights, so no one fit can serve them all.")
@@ -199,6 +199,7 @@ class Engine:
 
 @contextmanager
 def naming(source: Source) -> Iterator[None]:
+    """Add a note with the source's name to any error in the block."""
     try:
         yield
     except Exception as error:
@@ -210,7 +211,7 @@ def naming(source: Source) -> Iterator[None]:
 
 
 def _without(targets: Tensor, labels: set[float | None]) -> Tensor:
-    """Without the rows that hold only one of these labels, and so say nothing of the task."""
+    """The targets without rows that hold only one of `labels`, which say nothing of the task."""
     rows = torch.atleast_1d(targets)
     for label in labels - {None}:
         rows = rows[rows.double().ne(label).unsqueeze(-1).flatten(1).any(1)]

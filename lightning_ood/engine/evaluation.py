@@ -1,4 +1,4 @@
-"""From each dataset's results to a report."""
+"""Turning each dataset's per-row results into a report with metrics."""
 
 import warnings
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _MOST_LOGGED_CLASSES = 20
 
 
 def evaluate(engine: Engine, fitted: Fitted, loaders: list[Source], ood: list[Source]) -> Report:
-    """In passes of our own."""
+    """Score every dataset in a pass of our own, and report on the results."""
     results = {source.name: score_source(engine, fitted, source) for source in loaders + ood}
     return report_on(engine, fitted, results, loaders)
 
@@ -31,7 +31,7 @@ def evaluate(engine: Engine, fitted: Fitted, loaders: list[Source], ood: list[So
 def report_on(
     engine: Engine, fitted: Fitted, results: Mapping[str, Scored], loaders: list[Source]
 ) -> Report:
-    """Every rank must call this. `results` holds those of `loaders`, and then of the OOD sets."""
+    """Build the report on every rank. `results` has the `loaders` first, then the OOD sets."""
     suite, layout, task = fitted.suite.to("cpu"), fitted.reader.layout, fitted.reader.task
     names = [source.name for source in loaders]
     datasets = _datasets(results, names)
@@ -47,10 +47,10 @@ def report_on(
     )
     add_rankings(report, datasets, counted, "sequence" if task.padded else "image")
 
-    # `get_labels` is the remedy for targets that disagree, so it outranks what a saved fit says.
+    # `get_labels` fixes targets that disagree, so it overrides a saved layout's `targets_agree`.
     agree = layout.targets_agree or engine.options.get_labels is not None
     agree = all(distributed.gathered(agree and engine.lessons.targets_agree))
-    # Labels such as 10, 20 and 30 make good classes, but no logit can be said to predict them.
+    # Labels such as 10, 20 and 30 are valid classes, but are not indices into the logits.
     are_indices = not suite.profile or bool(suite.profile.classes[-1] < max(1, layout.outputs))
     predicts_classes = are_indices and (agree or not task.softmax)
 
@@ -92,7 +92,7 @@ def report_on(
 
 
 def _datasets(results: Mapping[str, Scored], loaders: list[str]) -> dict[str, DatasetResults]:
-    """Those with rows: the loaders, all of their rows that have `ood_label`, then the rest."""
+    """The non-empty datasets: the loaders, their `ood_label` rows pooled, then the OOD sets."""
     unknown = DatasetResults()
     for place, name in enumerate(loaders):
         unknown.append(results[name].unknown, place)
@@ -124,7 +124,7 @@ def _add_flags(report: Report, name: str) -> None:
         return
     predicted = details.get(PREDICTION)
     report.p_values[name] = fit.p_value(report.scores[name][COMBINED], COMBINED, predicted)
-    # With too few calibration rows, an explicit promise raises an error. The usual one only warns.
+    # With too few calibration rows, `confidence` and `per_class` raise. A plain alpha only warns.
     if not (fit.can_flag_at(suite.alpha) or suite.confidence or suite.per_class):
         return
     threshold = Threshold.of(fit, suite.alpha, suite.confidence)
@@ -138,7 +138,7 @@ def _add_flags(report: Report, name: str) -> None:
 
 
 def _add_flagged_share(report: Report, name: str, counted: RowResults, outputs: int) -> None:
-    """And the drift test. Neither says anything of the calibration rows themselves."""
+    """Add the flagged share and the drift p-value, unless these are the calibration rows."""
     fit, measures = fit_of(report.suite), report.measures[name]
     if not fit.calibration or not len(counted) or same_rows(counted.scores, fit.calibration):
         return
@@ -158,7 +158,7 @@ def _add_flagged_share(report: Report, name: str, counted: RowResults, outputs: 
 
 
 def _add_credibility(report: Report, name: str, found: DatasetResults, is_table: bool) -> None:
-    """Plots of hidden units tell a reader little, so by default only a table's are kept."""
+    """Add CREDS, and keep its details for plots if features are weighted or a table's columns."""
     if (profile := report.suite.profile) is None:
         return
     if ((predicted := found.by_prediction.among(profile.classes)).counts >= 2).any():

@@ -1,8 +1,8 @@
 """Keeping ranks in step where a forward pass, or a look at a weight, needs all of them.
 
 Code may run the model on some ranks only, or more often on some than on others. Before each such
-job, and before each exchange, all ranks vote. One that has nothing to do repeats another's job and
-discards the result, so the ranks meet at the exchange with the same number of passes behind them.
+job, and before each exchange (a collective call), all ranks vote. An idle rank repeats another's
+job and discards the result, so all reach the exchange after the same number of passes.
 """
 
 import pickle
@@ -48,7 +48,7 @@ _END = -1
 
 
 class _Wish(IntEnum):
-    """The first among the ranks' wishes is served first."""
+    """What a rank wants to do next. The lowest value among the ranks is served first."""
 
     WEIGHT = 0
     CHECK = 1
@@ -60,16 +60,16 @@ class _Wish(IntEnum):
 class _Vote(NamedTuple):
     wish: float
     subject: float
-    """Which weight, or which module of a pass."""
+    """The index of the weight, or of the module that a pass has reached."""
     failed: float
     mark: float
-    """Of what tensor-parallel ranks must have in common."""
+    """A checksum of the values that tensor-parallel ranks must have in common."""
     share: float
     """The data-parallel rank."""
 
 
 class Lockstep:
-    """The votes for one model.
+    """Runs the votes that keep one sharded model's ranks in step.
 
     Args:
         repeat: Runs the pass that another rank has described.
@@ -82,7 +82,7 @@ class Lockstep:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """All ranks enter and leave together, and an error on one is raised on all."""
+        """Hold the ranks in lockstep for a block. An error on one rank is raised on all."""
         failure = None
         with ExitStack() as held:
             held.enter_context(distributed.setting(distributed.lockstep, self))
@@ -102,25 +102,25 @@ class Lockstep:
                 raise distributed.shared_error(failure) or distributed.AbandonedError()
 
     def wait(self, failed: bool = False) -> None:
-        """Until all ranks have come to an exchange."""
+        """Help with other ranks' jobs until all ranks have come to an exchange."""
         self._await(_Wish.EXCHANGE, failed=failed)
 
     def whole(self, module: nn.Module, name: str) -> Tensor:
-        """A module's own parameter or buffer, from all its shards."""
+        """A module's own parameter or buffer, gathered from all its shards."""
         if (place := self.shards.place_of(module, name)) is None:
             return getattr(module, name)
         self._await(_Wish.WEIGHT, place)
         return self.shards.gathered(place)
 
     def require_whole(self, values: Any) -> None:
-        """What is read from a model is the same on tensor-parallel ranks, unless it is a part."""
+        """Raise if `values` differ between tensor-parallel ranks, as then each has only a part."""
         if self.shards.is_tensor_parallel:
             votes = self._await(_Wish.CHECK, mark=_mark(values))
             if _differ([vote for vote in votes if vote.wish == _Wish.CHECK]):
                 raise ValueError(_SPLIT)
 
     def run(self, forward: Callable[[], Any], description: Any) -> Any:
-        """One forward pass. If it fails on any rank, it fails on all that asked for one."""
+        """Run one forward pass. If it fails on any rank, it fails on all that asked for one."""
         if torch.is_grad_enabled():
             raise ValueError(_GRADIENTS)
         mark = _mark(description) if self.shards.is_tensor_parallel else 0.0
@@ -148,7 +148,7 @@ class Lockstep:
             if not in_vain and first.wish == _Wish.WEIGHT:
                 self.shards.gathered(int(first.subject))
             elif not in_vain and first.wish == _Wish.PASS and not _differ(votes):
-                with suppress(Exception):  # Those that asked for the pass raise it.
+                with suppress(Exception):  # The ranks that asked for the pass raise the error.
                     self._gated(partial(self._repeat, self._lend(votes, None)))
 
     def _vote(self, wish: int, subject: int, failed: bool, mark: float = 0.0) -> list[_Vote]:
@@ -157,7 +157,7 @@ class Lockstep:
         ]
 
     def _lend(self, votes: list[_Vote], description: Any) -> Any:
-        """That of the first rank with a pass, if some rank has none."""
+        """If some rank has no pass to run, broadcast the first asking rank's `description`."""
         asks = [vote.wish == _Wish.PASS for vote in votes]
         if all(asks):
             return None
@@ -188,7 +188,7 @@ class Lockstep:
             self._is_in_pass = False
 
     def _enter(self, place: int, module: nn.Module, _: tuple) -> None:
-        """The ranks vote before each module that exchanges, lest one wait there for good."""
+        """Vote before each module that runs a collective, so that no rank hangs in it alone."""
         if not self._is_in_pass:
             raise ValueError(_STRAY)
         self._gate(place)
@@ -220,14 +220,14 @@ def require_whole(rows: Rows) -> None:
 
 
 def _differ(votes: list[_Vote]) -> bool:
-    """Whether any ranks with the same share of the rows have other wishes or values."""
+    """Whether any ranks with the same data-parallel rank differ in their wish or checksum."""
     firsts = {vote.share: vote for vote in votes}
     pairs = ((vote, firsts[vote.share]) for vote in votes)
     return any(a.wish != b.wish or abs(a.mark - b.mark) > 1e-4 for a, b in pairs)
 
 
 def _mark(value: Any) -> float:
-    """A number that changes about as much as any of these tensors does, for its size."""
+    """A checksum of the tensors in `value`, which moves about as much as their relative change."""
     total = 0.0
     for tensor in tensors_in(value).values():
         if not is_dtensor(tensor) and not tensor.is_nested:

@@ -1,4 +1,4 @@
-"""The options that `OODCallback` and `GuardedModel.fit` share, checked."""
+"""The options that `OODCallback` and `GuardedModel.fit` share, and their validation."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
@@ -50,7 +50,7 @@ class Options:
 
     @classmethod
     def of(cls, detectors: Any = None, combiner: Any = None, **given: Any) -> "Options":
-        """From the arguments as users write them."""
+        """Build the options from keyword arguments as users write them."""
         hints = {each.name: given.pop(each.name) for each in fields(Hints) if each.name in given}
         if detectors is not None:
             if hints.get("views") is not None:
@@ -73,5 +73,5 @@ class Options:
 
     @property
     def own_classes(self) -> list[Component]:
-        """What a file may need in order to load."""
+        """The given detectors and combiner, whose classes may be needed to load a saved suite."""
         return [*(self.detectors or ()), *([self.combiner] if self.combiner else ())]

@@ -21,7 +21,7 @@ from lightning_ood.suite.tuning import LEAST_ROWS, MOST_ROWS, tune, untuned
 
 
 class _Sample(Statistic):
-    """Some whole rows, the same on any number of ranks, and how many there were."""
+    """A bounded sample of whole rows, the same on any number of ranks, and the count of all."""
 
     def __init__(self) -> None:
         self.kept: list[Rows] = []
@@ -50,7 +50,7 @@ class _SamplingPass(BlockConsumer):
         return super().block_of(rows, batch) if self.are_id else Block(rows)
 
     def _take(self, block: Block) -> None:
-        # Of maps it keeps a few pixels, so that images of all sizes go into one table.
+        # A dense task keeps only a few pixels of each map, so all image sizes fit one table.
         self.sample.update(self.task.reference_rows(block.rows, block.targets))
 
 
@@ -66,7 +66,7 @@ def _sample_of(engine: Engine, reader: Reader, source: Source) -> tuple[Rows, in
 
 
 def require_tunable(outliers: Source, calibration: Source | None) -> None:
-    """What can be told without a pass, and so before any training."""
+    """Make the checks on `tuning_data` that need no pass, so they can run before training."""
     rows = getattr(outliers.loader, "dataset", None)
     if isinstance(rows, Sized) and len(rows) < LEAST_ROWS:
         raise ValueError(f"`tuning_data` needs {LEAST_ROWS} or more outliers, found {len(rows)}.")
@@ -77,13 +77,13 @@ def require_tunable(outliers: Source, calibration: Source | None) -> None:
 def tuned_on(
     engine: Engine, reader: Reader, fit: Fit, calibration: Source, outliers: Source
 ) -> tuple[Fit, Tensor]:
-    """Also the ids of the calibration rows that it used up. Every rank must call this."""
+    """The tuned fit, and the ids of the calibration rows it used up. Every rank must call this."""
     (known, _), (inside, count) = (_sample_of(engine, reader, s) for s in (outliers, calibration))
     with distributed.together():
         inside = inside[: count // 2]
         spent, fit = inside.ids.cpu(), untuned(fit)
         inside = inside[held_out(inside, fit.seen).to(inside.device)]
-        # Where ID rows repeat, an equal row elsewhere is as fresh as any other.
+        # If ID rows often repeat, a copy of one that tuning used still counts as unseen.
         are_distinct = len(inside.hashes.unique()) > 0.9 * len(inside)
         hashes = torch.cat([known.hashes, inside.hashes] if are_distinct else [known.hashes])
         fit = tune(fit, *(fit.conform(rows) for rows in (inside, known)))

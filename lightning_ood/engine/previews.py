@@ -23,7 +23,7 @@ _NO_TOKEN = -1
 
 @dataclass(frozen=True, eq=False)
 class Excerpts(Table):
-    """A part of each input, all in one shape so that the highest can be chosen on the device."""
+    """A cut-down copy of each input, in one shape, so the most OOD can be chosen on the device."""
 
     kind: PreviewKind
     values: Tensor
@@ -38,10 +38,10 @@ class Excerpts(Table):
 
 
 class Excerpter:
-    """Takes excerpts from one loader's batches, and in the end makes previews of the highest.
+    """Takes excerpts from one loader's batches, and at the end makes previews of the most OOD.
 
     Args:
-        tokenizer_owners: Objects that may have a `tokenizer`, beside the loader's own.
+        tokenizer_owners: Where to look for a `tokenizer`, after the collate function and dataset.
     """
 
     def __init__(self, layout: Layout, loader: Any, tokenizer_owners: Sequence[Any]) -> None:
@@ -51,7 +51,7 @@ class Excerpter:
         self._owners: list[Any] = [self._collate, self._dataset, *tokenizer_owners]
 
     def __call__(self, rows: Rows, batch: Any) -> Excerpts | None:
-        """None for inputs that a report cannot show, such as series and graphs."""
+        """A batch's excerpts, or None for inputs that a report cannot show, such as graphs."""
         inputs, texts = self._inputs(batch, len(rows)), texts_in(batch)
         kind: PreviewKind
         if images := [each for each in map(self._as_images, inputs) if each is not None]:
@@ -67,14 +67,14 @@ class Excerpter:
         return Excerpts(kind, values.to(rows.device, non_blocking=not rows.first_column.is_cpu))
 
     def thumbnails(self, images: Tensor) -> Tensor:
-        """In the proportions of the first batch's."""
+        """Shrink images to one size, which has the aspect ratio of the first batch."""
         shrink = max(1, max(images.shape[2:]) / _SIDE)
         self._size = self._size or [max(1, round(side / shrink)) for side in images.shape[2:]]
         images = images.detach() if images.is_floating_point() else images.float()
         return interpolate(images, self._size, mode="nearest-exact")
 
     def previews(self, excerpts: Excerpts) -> list[Preview]:
-        """Each has its row's id as its `row`. This may load those rows again."""
+        """Previews whose `row` is the row's id. This may reload rows to find their text."""
         excerpts, found = excerpts.to("cpu"), []
         assert excerpts.ids is not None
         assert excerpts.scores is not None
@@ -102,7 +102,7 @@ class Excerpter:
         return next((values.movedim(axis, 1) for axis in axes if not values.is_complex()), None)
 
     def _tokens(self, batch: Any, rows: int) -> Tensor | None:
-        """The first real ones of each row, wherever the padding is."""
+        """Each row's first real token ids, on whichever side the padding is."""
         found = (x for x in self._inputs(batch, rows) if x.ndim == 2 and not x.is_floating_point())
         if (padding := self._layout.padding) is None or (ids := next(found, None)) is None:
             return None
@@ -113,6 +113,7 @@ class Excerpter:
         return pad(kept, (0, _TOKENS - kept.shape[1]), value=_NO_TOKEN)
 
     def _readable(self, kind: PreviewKind, values: Tensor, row: int) -> tuple[PreviewKind, Any]:
+        """Turn an excerpt into what is shown. Tokens become the dataset's text, or are decoded."""
         if kind == "text":
             return kind, _as_text(values)
         if kind != "tokens":
@@ -122,7 +123,7 @@ class Excerpter:
             item, texts = self._dataset[row], list[str]()
             apply_to_collection(item, str, texts.append, allow_frozen=True)
             again = self._tokens(self._collate([item]), 1)
-            if again is not None and again[0].equal(values):  # An id need not be an index.
+            if again is not None and again[0].equal(values):  # The row's id may not be its index.
                 return "text", _as_text(_as_bytes([max(texts, key=len)])[0])
         for owner in self._owners:
             with suppress(Exception):
@@ -131,7 +132,7 @@ class Excerpter:
 
 
 def _with_gaps(view: Tensor, inputs: list[Tensor]) -> Tensor:
-    """The view of the input has zeros for missing values, which a reader should see as missing."""
+    """The input's view with NaN put back for missing values, which the view holds as zeros."""
     given = next((each for each in inputs if each.shape == view.shape), view)
     return view.masked_fill(given.isnan().to(view.device), torch.nan)
 

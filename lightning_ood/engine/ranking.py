@@ -24,7 +24,10 @@ def add_rankings(
     counted: Mapping[str, RowResults],
     input_name: str,
 ) -> None:
-    """Scores that are maps are ranked by pixel, and the combined one also by whole input."""
+    """Add AUROC and FPR95 for each dataset but ID, and for each score.
+
+    Score maps are ranked by pixel, and `combined` also by whole input.
+    """
     if not len(counted.get(ID, ())):
         return
     usual, pixels = counted[ID].scores, datasets[ID].pixels
@@ -49,7 +52,7 @@ def add_rankings(
 
 
 def add_group_means(report: Report, sets: list[str]) -> None:
-    """Each set counts alike, as in OpenOOD."""
+    """Add each group's mean metrics, in which its sets have equal weight, as in OpenOOD."""
     for group in dict.fromkeys(filter(None, map(_group_of, sets))):
         if group in report.measures:
             continue
@@ -65,7 +68,7 @@ def add_group_means(report: Report, sets: list[str]) -> None:
 
 
 def _group_of(name: str) -> str:
-    """A group's members are named `group/member`."""
+    """The group of a dataset named `group/member`, or an empty string."""
     return name.partition("/")[0] if "/" in name else ""
 
 
@@ -76,13 +79,14 @@ def _add(report: Report, found: Ranked) -> None:
 
 
 def _has_marked(pixels: Mapping[str, ScoreHistogram]) -> bool:
+    """Whether any pixel has `ood_label`."""
     return bool(pixels[COMBINED].counts[1].any())
 
 
 def _of_pixels(
     inside: Mapping[str, ScoreHistogram], other: Mapping[str, ScoreHistogram]
 ) -> dict[str, Ranking]:
-    """The other dataset's OOD pixels are those with `ood_label` or, if it has none, all of them."""
+    """Rank `other`'s OOD pixels against all ID pixels. If none has `ood_label`, all are OOD."""
     rankings = {}
     for score, (counts, span) in other.items():
         own = ScoreHistogram(counts if _has_marked(other) else counts.flip(0), span)

@@ -44,7 +44,7 @@ class ReferencePass(BlockConsumer):
         given = reader.layout.views.get(INPUT)
         rule = as_combiner(options.combiner or DEFAULT_RULE)
         detectors, layer = options.detectors, options.hints.layer
-        if detectors and layer and self.task.dense:  # Its features are a view of each whole input.
+        if detectors and layer and self.task.dense:  # A dense task reads `layer` as a view.
             detectors = [_viewing(each, layer) for each in detectors]
         leads = given is not None and given.leads
         self.recipe = Recipe(detectors, rule, leads, tuple(reader.layout.extra_scores))
@@ -108,9 +108,9 @@ def fit_on(engine: Engine, source: Source, reader: Reader) -> Fitted:
 
 
 def _are_no_logits(reader: Reader, marginals: Marginals, right: int) -> bool:
-    """Whether a supposed classifier has far more outputs than classes, and seldom picks the label.
+    """Whether a supposed classifier has far more outputs than classes, and is seldom right.
 
-    It then returns an embedding, which its first batch could not show while it was untrained.
+    Its output is then an embedding, which one batch could not show while the model was untrained.
     """
     if not reader.task.softmax or not len(marginals.classes):
         return False

@@ -16,7 +16,7 @@ from lightning_ood.suite.threshold import require_classes
 
 
 def reader_by_hand(engine: Engine, suite: DetectorSuite, source: Source) -> Reader:
-    """For a suite that was fitted on features, and so knows nothing of the model."""
+    """A reader for a suite that was fitted on bare features, and so has no saved layout."""
     example, options = fit_of(suite).example, engine.options
     if options.hints.extra_scores:
         raise ValueError("A suite that was fitted by hand has no `extra_scores`. Leave them out.")

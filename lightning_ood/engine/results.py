@@ -21,9 +21,9 @@ class RowResults(Table):
     """A few numbers for each row.
 
     Attributes:
-        finite: The model gave only finite values.
-        loss: NaN where the row has no target.
-        measures: What else the task reports.
+        finite: Whether the model gave only finite values.
+        loss: The row's loss, or NaN where it has no target.
+        measures: Further per-row values of the task's, whose means are reported.
         details: Further columns of the table, such as the prediction and the nearest reference row.
         outputs: What calibration needs: the inputs' hashes and, for a temperature, the logits and
             labels.
@@ -53,12 +53,12 @@ class DatasetResults(Statistic):
 
     @property
     def table(self) -> RowResults:
-        """In dataset order."""
+        """The results of all rows, in dataset order."""
         table = RowResults.cat(self.parts)
         return table[table.ids.argsort(stable=True)]
 
     def update(self, rows: Rows) -> None:
-        """Add to the moments by predicted class. A task without classes has one."""
+        """Add to the moments by predicted class. A task without classes counts as one class."""
         if len(rows):
             self.by_prediction.add(rows.features, rows.predicted if rows.task.softmax else None)
 
@@ -83,7 +83,7 @@ class DatasetResults(Statistic):
 
 
 class Scored(NamedTuple):
-    """A source's results, with the rows that have `ood_label` apart."""
+    """A source's results: `unknown` for the rows that have `ood_label`, `known` for the rest."""
 
     known: DatasetResults
     unknown: DatasetResults
@@ -92,8 +92,8 @@ class Scored(NamedTuple):
 def same_rows(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
     """Whether two sets of scores come from the same rows, in any order and up to rounding.
 
-    One detector's agreeing is enough, as another may be random. Independent samples differ by far
-    more than this share of their range.
+    It is enough that one detector agrees, as another may be random. Independent samples differ by
+    far more than the tolerance, which is a share of the scores' range.
     """
     pairs = [(first[name].sort().values, second[name].sort().values) for name in first]
     if len(pairs[0][0]) != len(pairs[0][1]):

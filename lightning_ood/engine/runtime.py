@@ -23,17 +23,17 @@ _WRAPPERS = "_FabricModule", "DistributedDataParallel", "DataParallel", "FullySh
 
 
 class Runtime:
-    """All that the engine knows of where it runs. This one is for plain torch and for Fabric.
+    """All that the engine knows of where it runs. This base class serves plain torch and Fabric.
 
     Attributes:
-        model: Without the wrappers of DDP, FSDP1 and Fabric.
+        model: The model without the wrappers of DDP, FSDP1 and Fabric.
         plugin: Fabric's or the Trainer's precision plugin, if there is one.
-        shards: Where the weights are, unless every rank has them all.
+        shards: How the weights are sharded, or None if every rank has them all.
     """
 
     shards: Shards | None
     signals: set[int] | None = None
-    """Those that have arrived and wait for a pass to stop."""
+    """The signals that have arrived, and will be handled once the running pass has stopped."""
 
     def __init__(self, model: Any) -> None:
         strategy = fabric_strategy(model)
@@ -76,16 +76,16 @@ class Runtime:
         return inputs if self.plugin is None else self.plugin.convert_input(inputs)
 
     def call(self, network: nn.Module, run: Callable[[nn.Module, Any], Any], inputs: Any) -> Any:
-        """`run(network, inputs)`, for the model or a part of it. Sharded, all ranks must call."""
+        """Call `run(network, inputs)` on the model or a part. If sharded, every rank must call."""
         return self.shards.through(network, run, inputs) if self.shards else run(network, inputs)
 
     def reassembling(self) -> AbstractContextManager[None]:
-        """For recordings of someone else's pass, whose activations may be split between ranks."""
+        """A context for recording the user's own pass, whose activations may be sharded."""
         return self.shards.reassembling() if self.shards else nullcontext()
 
     @contextmanager
     def precision(self) -> Iterator[None]:
-        """For a forward pass: the plugin's precision, and quantisation at its present ranges."""
+        """A forward pass's context: the plugin's precision, with quantisers' ranges frozen."""
         with (
             nullcontext() if self.plugin is None else self.plugin.forward_context(),
             not_observing(self._quantisers) if self._quantisers else nullcontext(),
@@ -98,7 +98,7 @@ class Runtime:
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
-        """Evaluate, then restore the random state, each submodule's mode and the buffers."""
+        """Run in eval mode without gradients, then restore the random state, modes and buffers."""
         with (
             keeping_random_state(self.model_device),
             torch.inference_mode(False),
@@ -119,7 +119,7 @@ class Runtime:
             self._set_buffers(before)
 
     def share_buffers(self) -> None:
-        """Take rank 0's, which checkpoints hold. BatchNorm's differ between ranks in training."""
+        """Copy rank 0's buffers, which checkpoints hold, as BatchNorm's differ between ranks."""
         if distributed.world_size() > 1 or self.shards:
             own = {name: buffer.cpu() for name, buffer in self._buffers()}
             self._set_buffers(distributed.from_rank(own))
@@ -128,7 +128,7 @@ class Runtime:
         return [(name, each) for name, each in self.model.named_buffers() if not is_dtensor(each)]
 
     def _set_buffers(self, values: dict[str, Tensor]) -> None:
-        """Whether or not they differ, as asking would stall a GPU. Autograd does not notice."""
+        """Copy without comparing first, which would stall a GPU, and unnoticed by autograd."""
         for name, buffer in self._buffers():
             writable = buffer.layout == torch.strided and 0 not in buffer.stride()
             if writable and name in values and values[name].shape == buffer.shape:
@@ -142,7 +142,7 @@ def mesh_of(strategy: Any) -> Any:
 
 @contextmanager
 def _keeping_adapters_apart(model: nn.Module) -> Iterator[None]:
-    """loralib's `eval()` merges an adapter into its layer's weight, after which it cannot train."""
+    """Undo loralib's merging of adapters into weights on `eval()`, which would stop training."""
     apart = [m for m in model.modules() if m.training and vars(m).get("merged") is False]
     before = [
         (each, each.detach().to("cpu", copy=True)) for part in apart for each in part.parameters()

@@ -26,13 +26,13 @@ from lightning_ood.statistics import FeatureBank, Moments
 from lightning_ood.statistics.sampling import ROWS_A_CLASS
 from lightning_ood.tasks.targets import as_targets
 
-# Rows in all, for each class and for each feature. The largest of the three counts.
+# Sample sizes as (rows in all, rows per class, rows per feature). The largest count applies.
 SOUND = 4096, 20, 4
 AMPLE = 50_000, 100, 32
 
 _LEAST_SEARCHED = 100_000
 _LONGEST_ROUND = 2**18
-_SECOND_PASS = 2**32  # Where its rows are counted from, if they have no indices.
+_SECOND_PASS = 2**32  # The first id of the second pass's rows, if they have no indices.
 
 
 class Consumer(Protocol):
@@ -47,7 +47,7 @@ class Consumer(Protocol):
 
 
 def sample_size(width: int, classes: int, trained: int | None, detectors: list[Detector]) -> int:
-    """As many rows as training saw, but enough for a sound fit and no more than are ample."""
+    """The rows to fit on: as many as training saw, within the bounds `SOUND` and `AMPLE`."""
     statistics = [each for detector in detectors for each in detector.statistics().values()]
     if any(isinstance(each, Moments) and each.spread == "class" for each in statistics):
         width *= max(1, classes)
@@ -67,7 +67,7 @@ class Sample:
         self.width, self.batch_rows, self.trained = 0, 1, source.trained_rows
 
     def read(self) -> float:
-        """Returns the sample's share of the rows that the model may have been trained on."""
+        """Feed the consumer, and return the share read of the rows that training may have seen."""
         source = self.source
         if self.engine.options.max_reference_rows == "all":
             self._sweep(None)
@@ -83,7 +83,7 @@ class Sample:
             self.consumer.flush()
 
     def _measure(self) -> None:
-        """Learn the sizes of things from one batch."""
+        """Measure the widest column and the batch size on one batch."""
         engine, source, sizes = self.engine, self.source, None
         with distributed.together():
             if (batch := engine.first_batch(source)) is not None:
@@ -101,11 +101,11 @@ class Sample:
         return self.requested or sample_size(self.width, self.classes, self.trained, detectors)
 
     def quota(self) -> int:
-        """How many rows each class is to have. Those for rare classes take a fifth at most."""
+        """The least rows wanted of each class. All quotas together take at most a fifth."""
         return max(1, min(ROWS_A_CLASS, self._size() // 5 // max(1, self.classes)))
 
     def labels(self, batch: Any) -> list[int | None]:
-        """Of each row, found without the model. Empty if the batch has none."""
+        """Each row's label, found without running the model. Empty if the batch has none."""
         reader, batch = self.reader, transferred(self.engine, self.source, batch)
         get_labels = self.engine.options.get_labels
         if not reader.task.labelled or (found := reader.find_targets(batch, get_labels)) is None:
@@ -119,6 +119,7 @@ class Sample:
     # Data with indices
 
     def _read_indexed(self, lottery: Lottery) -> float:
+        """Read a uniform sample, and then a second one that favours the rows of rare classes."""
         if lottery.is_batched or lottery.total > (self.requested or SOUND[0]):
             self._measure()
         item_rows = self.batch_rows if lottery.is_batched else 1
@@ -129,14 +130,14 @@ class Sample:
         first = lottery.draw(count - count // 5 if self.reader.task.labelled else count)
         self._sweep(lottery.share(first))
         counts = distributed.reduced(self.consumer.class_counts.copy(), add)
-        self.classes = self.classes or len(counts)  # An encoder's show only now.
+        self.classes = self.classes or len(counts)  # An encoder's classes are known only now.
         count = max(count, self._size() // item_rows)
         if room := count - len(first):
             reach = lottery.total
             if self.trained is not None:
                 reach = max(self.trained, _LEAST_SEARCHED) // item_rows
             quota = self.quota()
-            if counts.total() < len(first) * item_rows / 2:  # Most rows are to be left out.
+            if counts.total() < len(first) * item_rows / 2:  # Most rows have no usable label.
                 quota = max(quota, room * item_rows // max(1, self.classes))
             rare = self._rare(lottery, first[-1], counts, quota, reach - len(first))
             usual = lottery.draw(room, first[-1])
@@ -147,11 +148,11 @@ class Sample:
     def _rare(
         self, lottery: Lottery, last: Tensor, counts: Counter[int], quota: int, reach: int
     ) -> Tensor:
-        """The next rows of the classes that have too few. It loads rows, but runs none."""
+        """The ids of further rows of classes below the quota. It loads rows, but runs no model."""
         rare, length = list[int](), 1024
 
         def may_lack() -> bool:
-            """Only a classifier says which classes there are."""
+            """Whether a class may be below the quota. Only a classifier's classes are known."""
             known = self.reader.task.softmax
             return not known or any(counts[label] < quota for label in range(self.classes))
 
@@ -169,7 +170,7 @@ class Sample:
     def _labelled(
         self, lottery: Lottery, ids: Tensor, counts: Counter[int], quota: int
     ) -> dict[int, list[int]]:
-        """Among these items of all ranks, the labels that are still wanted."""
+        """The labels still below the quota in each of these items, gathered from all ranks."""
         found: dict[int, list[int]] = {}
 
         def note(batch: Any, items: Tensor) -> None:
@@ -195,9 +196,9 @@ class Sample:
         ranks = 1 if shared else distributed.world_size()
         room = max(1, self._size() // self.batch_rows // ranks)
         left = limited(length or source.stream_limit or sys.maxsize, source.limit)
-        if length is None or source.stream_limit:  # Training saw only its start.
+        if length is None or source.stream_limit:  # Training saw only the stream's start.
             left = min(left, max(room, source.stream_limit or 0))
-        if self.requested is None:  # A shard may give the length of the whole, and so end early.
+        if self.requested is None:  # A rank's shard may report the whole length, and end early.
             room *= ranks
         chooser = _Chooser(self, left, room)
         batches = from_stream(
@@ -210,7 +211,7 @@ class Sample:
 
 
 class _Chooser:
-    """Takes `room` of the next `left` batches with equal chances, and any with a rare class."""
+    """Picks `room` of the next `left` batches uniformly, and any batch with a rare class."""
 
     def __init__(self, sample: Sample, left: int, room: int) -> None:
         self.sample, self.left, self.room = sample, left, room

@@ -21,6 +21,7 @@ def require_savable(recipe: Recipe, rows: Rows, head: Head | None) -> None:
 
 
 def _fitted(recipe: Recipe, rows: Rows, head: Head | None) -> list[Component]:
+    """The detectors and then the combiner, fitted on these rows. Empty if the fit fails."""
     with suppress(Exception), distributed.alone():  # One batch may be too few rows for a fit.
         fit = fit_reference(add_rows(None, recipe, rows, head), recipe, head)
         return [*fit.detectors.values(), fit.combiner]

@@ -31,7 +31,7 @@ class Fitted(NamedTuple):
     suite: DetectorSuite
     reader: Reader
     calibration: tuple[Source, Scored | None] | None = None
-    """The data that it was calibrated on just now, and the results there."""
+    """The data that the suite was just calibrated on, and its results if they are reusable."""
 
 
 class ScoringPass(BlockConsumer):
@@ -50,14 +50,14 @@ class ScoringPass(BlockConsumer):
         return fit.score(fit.conform(rows.replace(logits=None) if fit.head else rows))
 
     def finish(self, may_repeat: bool = False) -> Scored:
-        """The results of all ranks.
+        """Score the remaining rows, and return the merged results of all ranks.
 
         Args:
             may_repeat: The ranks may all have seen the same rows, which then count once.
         """
         with distributed.together():
             self.flush()
-            for part in self.known.parts:  # Maps wait until now, as each batch is a block.
+            for part in self.known.parts:  # Checked late for dense tasks, whose blocks are batches.
                 self._require_usual(part.targets)
             with self.runtime.undisturbed():
                 for results, excerpts in self._highest.items():
@@ -78,7 +78,7 @@ class ScoringPass(BlockConsumer):
         if self.labels is Labels.ID:
             block = super().block_of(rows, batch)
         elif self.labels is Labels.OTHER or not self.task.labelled:
-            # Such data need not have targets.
+            # Data other than the ID loader need not have targets.
             with suppress(ValueError, LookupError, TypeError, AttributeError):
                 block = super().block_of(rows, batch)
         return block.replace(excerpts=self._excerpter(rows, batch))
@@ -99,6 +99,7 @@ class ScoringPass(BlockConsumer):
                 self._keep(results, block[chosen], {n: each[chosen] for n, each in scores.items()})
 
     def _keep(self, results: DatasetResults, block: Block, scores: Scores) -> None:
+        """Add a scored block's per-row results, pixel counts, moments and excerpts to `results`."""
         rows, targets, each_row = block.rows, block.targets, per_row(scores)
         aligned, maps = self.task.aligned(rows, targets), None
         if self.task.dense:
@@ -147,7 +148,7 @@ class ScoringPass(BlockConsumer):
         return details | compared(self.fit, rows, self.reader.layout.is_table)
 
     def _score_pixels(self, rows: Rows, known: Scores | None) -> Scores:
-        """Only the detectors on the logits give maps."""
+        """The score maps of the detectors without a view, and their `combined` map."""
         fit = self.fit.without_views()
         if fit.example.views:
             return {}
@@ -162,7 +163,7 @@ class ScoringPass(BlockConsumer):
 
 
 def score_source(engine: Engine, fitted: Fitted, source: Source) -> Scored:
-    """In a pass of our own, unless calibration has just made one."""
+    """Score a source in a pass of our own, or reuse the results of calibrating on it."""
     calibrated_on, scored = fitted.calibration or (None, None)
     same = calibrated_on is not None and calibrated_on.loader is source.loader
     if same and scored and not fit_of(fitted.suite).tempered:

@@ -27,7 +27,7 @@ def sweep(
     consume: Callable[[Rows, Any, Tensor], None],
     share: Share | None = None,
 ) -> None:
-    """Give `consume` this rank's share of the rows, with their batch and ids. All must call."""
+    """Call `consume(rows, batch, ids)` on each batch of this rank's share. All ranks must call."""
     share = share or share_of(source, engine.options.max_stream_rows)
     seed_accelerator(engine.runtime.model_device, seed_for(source, distributed.rank()))
     done = share.start
@@ -43,14 +43,14 @@ def sweep(
 
 
 def transferred(engine: Engine, source: Source, batch: Any) -> Any:
-    stored = isinstance(source.loader, list | tuple)  # Its batches outlive this pass.
+    stored = isinstance(source.loader, list | tuple)  # Its batches are reused, so copy them.
     return engine.runtime.transfer(cloned(batch) if stored else batch, source.index)
 
 
 def walk(
     engine: Engine, source: Source, share: Share, visit: Callable[[Any, Tensor], None]
 ) -> None:
-    """Visit each batch, and meet the other ranks every few seconds so that any error ends all."""
+    """Visit each batch, and sync the ranks every few seconds so that an error on one stops all."""
 
     def steps() -> Iterator[None]:
         title, hidden = f"OOD: {source.name}", not engine.runtime.shows_progress
@@ -59,7 +59,7 @@ def walk(
                 visit(batch, ids)
                 yield
 
-    # In lockstep they meet at each batch, and a clock would set tensor-parallel ranks apart.
+    # In lockstep, ranks sync at each batch, and a timer would desync tensor-parallel ranks.
     patience = math.inf if distributed.lockstep.get() else _CHECK_IN_SECONDS
     work, finished = steps(), False
     while True:

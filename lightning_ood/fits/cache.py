@@ -1,4 +1,4 @@
-"""Having a fit for the model's present weights, and never using one for others."""
+"""Finding or making a fit for the model's present weights, and never using a stale one."""
 
 import json
 import uuid
@@ -29,11 +29,11 @@ from lightning_ood.suite.tuning import untuned
 
 
 class FitCache:
-    """Fits by their weights: in memory, then in files. Every rank must make the same calls.
+    """Looks up fits by weights, in memory and then in files. Every rank must make the same calls.
 
     Attributes:
         suite: The fit that was last found or made.
-        task: As the start of training showed it.
+        task: The task's name, as the rehearsal at the start of training found it.
     """
 
     def __init__(self, options: Options, given: DetectorSuite | storage.Path | None) -> None:
@@ -46,7 +46,7 @@ class FitCache:
         self._token = uuid.uuid4().hex  # Marks the fits that were made from this cache's data.
 
     def forget(self) -> None:
-        """For a new training run, whose data may differ."""
+        """Drop the fit and the lessons before a new training run, whose data may differ."""
         self._given = self.suite = self.task = None
         vars(self.lessons).update(vars(Lessons()))
         self._token = uuid.uuid4().hex
@@ -71,7 +71,7 @@ class FitCache:
         digests = cache(partial(data_digests, engine, data, self._token))
 
         def is_for_this_data(made: schema.Provenance | None) -> bool:
-            """A fit from training goes with its weights, and any other with its data too."""
+            """A fit from training needs only the same weights. Any other needs the same data."""
             if made is None or made["trained"] or not digests():
                 return True
             return bool(made["data"]) and all(map(str.__eq__, made["data"], digests()))
@@ -112,6 +112,7 @@ class FitCache:
         return fitted
 
     def _remembered(self, model: nn.Module, weights: Fingerprint) -> DetectorSuite | None:
+        """The last fit or the user's `suite=`, if either is for these weights."""
         known = self.suite.provenance if self.suite else None
         if known and not differences(known["weights"], weights):
             return self.suite
@@ -120,7 +121,7 @@ class FitCache:
         try:
             require_same_weights(model, self._given)
             if self.suite and not self._given.provenance:
-                require_same_weights(model, self.suite)  # As bound on its first use.
+                require_same_weights(model, self.suite)  # The first use bound it to weights.
         except ValueError:
             if self._options.reference_data is None:
                 raise
@@ -166,7 +167,7 @@ class FitCache:
 
 
 def _are(given: Iterable[Component], saved: list[schema.SavedComponent]) -> bool:
-    """Whether these were saved as those. An option that is newer than the file has its default."""
+    """Whether components match the saved ones. Options newer than the file count as defaults."""
 
     def as_in_a_header(component: Component) -> Any:
         return json.loads(json.dumps(schema.save_component(component), default=lambda _: None))

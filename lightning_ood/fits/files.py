@@ -27,17 +27,17 @@ _MAX_DOWNLOAD = 2**28
 
 
 class _Kept(NamedTuple):
-    """What the callback knows of a file of its own."""
+    """What the callback recorded about a file that it wrote."""
 
     made: Provenance
     folders: list[str]
-    """Where checkpoints with its weights may be, beside its own folder."""
+    """Where checkpoints with the fit's weights may be, apart from the file's own folder."""
     pinned: bool
-    """One may also be somewhere unknown."""
+    """Whether such a checkpoint may also be somewhere unknown, so the file is never removed."""
 
 
 def normalised(path: str) -> str:
-    """The one spelling of a local or remote path."""
+    """The canonical spelling of a local or remote path."""
     files, inner = url_to_fs(path)
     return files.unstrip_protocol(inner) if "://" in path else inner
 
@@ -47,7 +47,7 @@ def folder_of(path: str) -> str:
 
 
 def remove(path: str) -> None:
-    """A file or a sharded checkpoint, if the file system lets us."""
+    """Delete a file or a sharded checkpoint's folder, if the file system allows."""
     files, inner = url_to_fs(path)
     with suppress(OSError, NotImplementedError):
         if files.isdir(inner):
@@ -67,13 +67,13 @@ def require_writable(folder: str, name: str) -> None:
 
 
 def saved_fits(folders: Iterable[str], name: str) -> Iterator[tuple[str, SavedSuite]]:
-    """The path and header of a callback's sound files: those from training, then the newest."""
+    """Path and header of each undamaged fit, by folder: those from training first, then newest."""
     for folder in dict.fromkeys(folders):
         fits = []
         with forgiving(f"The folder {folder}"):
             for path in filter(storage.metadata_of, _listed(folder, _names(name))):
                 with forgiving("A saved fit"):
-                    storage.read(path)  # Only this shows damage.
+                    storage.read(path)  # Only a full read detects damage.
                     if (header := storage.read(path, tensors=False))["provenance"]:
                         fits.append((path, header))
         yield from sorted(fits, key=lambda fit: _precedence(fit[1]["provenance"]), reverse=True)
@@ -86,7 +86,11 @@ def _precedence(provenance: Provenance) -> tuple[bool, float]:
 def save(
     suite: DetectorSuite, folder: str, name: str, checkpoint: str | None, others: list[str]
 ) -> str:
-    """As `<name>.safetensors` or beside a checkpoint. `others` are folders with checkpoints."""
+    """Save as `<name>.safetensors`, or beside `checkpoint`, and return the path.
+
+    A fit for other weights at that path is moved aside. A file that may not be replaced stays, and
+    the new fit gets another name. `others` are further folders with checkpoints.
+    """
     assert suite.provenance is not None
     path = posixpath.join(folder, name + _SUFFIX)
     if checkpoint is not None:
@@ -98,14 +102,14 @@ def save(
         if earlier is None:
             warnings.warn(f"{taken} is not this callback's, so its fit is {path}.", stacklevel=2)
     elif earlier and earlier.made["weights"] != kept.made["weights"]:
-        with suppress(ValueError):  # A damaged one is of no use. `tidy` judges the others.
+        with suppress(ValueError):  # Drop a damaged file. `tidy` decides on the others later.
             _write(_aside(folder, name, earlier), storage.read(path), earlier)
     _write(path, as_tree(suite), kept)
     return path
 
 
 def pin(folder: str, name: str, model: nn.Module) -> None:
-    """Keep the current fit for good, if it is for these weights."""
+    """Mark the current fit's file as never to be removed, if it is for the model's weights."""
     path = posixpath.join(folder, name + _SUFFIX)
     with suppress(OSError, ValueError, ImportError):
         kept = _kept(path)
@@ -114,7 +118,7 @@ def pin(folder: str, name: str, model: nn.Module) -> None:
 
 
 def tidy(folders: Iterable[str], name: str, in_use: DetectorSuite | None) -> None:
-    """Remove our drafts, and our superseded fits whose weights are in no checkpoint."""
+    """Remove our temporary files, and our superseded fits whose weights are in no checkpoint."""
     present = in_use.provenance["weights"] if in_use and in_use.provenance else None
     for folder in dict.fromkeys(map(normalised, folders)):
         storage.remove_drafts(folder, _names(name))
@@ -126,7 +130,7 @@ def tidy(folders: Iterable[str], name: str, in_use: DetectorSuite | None) -> Non
 
 
 def _is_needed(kept: _Kept, path: str, name: str) -> bool:
-    """In doubt it is."""
+    """Whether some checkpoint still has this fit's weights. If unsure, say yes."""
     pattern = rf".*({'|'.join(map(re.escape, checkpoints.SUFFIXES))})"
     try:
         folders = dict.fromkeys([folder_of(path), *kept.folders])
@@ -151,10 +155,10 @@ def _listed(folder: str, pattern: str) -> list[str]:
 
 
 def _kept(path: str) -> _Kept | None:
-    """None unless the callback wrote this file, under this name."""
+    """The file's record, or None unless the callback wrote the file under this name."""
     with suppress(OSError, ValueError, KeyError):
         metadata, made = storage.metadata_of(path), storage.read(path, tensors=False)["provenance"]
-        if made and metadata["version"] == "1":  # It does not say where its checkpoints are.
+        if made and metadata["version"] == "1":  # Version 1 did not record checkpoint folders.
             return _Kept(made, [], pinned=True)
         note = json.loads(metadata["kept"])
         if note["as"] == posixpath.basename(path):
@@ -163,6 +167,7 @@ def _kept(path: str) -> _Kept | None:
 
 
 def _may_take(path: str, new: _Kept) -> bool:
+    """Whether `path` is free or ours. Only a fit from training may replace one from training."""
     if (earlier := _kept(path)) is not None:
         return new.made["trained"] or not earlier.made["trained"]
     files, inner = url_to_fs(path)

@@ -1,4 +1,4 @@
-"""What a fit was made from, beside its weights, so that it serves nothing else."""
+"""What a fit was made from, apart from its weights, so that it is not reused on other data."""
 
 import hashlib
 from contextlib import suppress
@@ -15,13 +15,13 @@ from lightning_ood.suite.schema import Provenance
 
 
 def left_out(options: Options) -> dict[str, float | None]:
-    """The labels whose rows a fit does without."""
+    """The labels whose rows a fit leaves out, by option. The default `ignore_index` gives None."""
     ignored = None if options.ignore_index == Options.ignore_index else options.ignore_index
     return {"ood_label": options.ood_label, "ignore_index": ignored}
 
 
 def leaves_out_the_same(made: Provenance, options: Options) -> bool:
-    """Whether the labels that these options leave out were left out, or cannot have occurred."""
+    """Whether the saved fit also left out these options' labels, or cannot have met them."""
     classes = range(made["layout"]["outputs"])
     return made["left_out"] is None or all(
         label in (None, made["left_out"][option])
@@ -31,10 +31,10 @@ def leaves_out_the_same(made: Provenance, options: Options) -> bool:
 
 
 def data_digests(engine: Engine, data: Datasets, token: str) -> list[str]:
-    """Of the job's own reference and calibration data, as they would be read. Rank 0's count.
+    """Digests of the reference and calibration data that the job supplies, as rank 0 reads it.
 
     Args:
-        token: Stands for the functions among the options, which cannot be compared.
+        token: Hashed in place of any functions among the options, which cannot be compared.
     """
     options, sources = engine.options, []
     with distributed.together():

@@ -11,7 +11,7 @@ _MOST = 10
 
 
 def choose_classes(values: Tensor) -> list[int]:
-    """The positions of all classes or, where that would be unreadable, of the extremes."""
+    """The indices of all classes or, if too many to read, of those with the extreme values."""
     if len(values) <= _MOST:
         return list(range(len(values)))
     order = values.argsort().tolist()

@@ -29,7 +29,7 @@ def flagged_figure(shares: Mapping[str, Mapping[str, float]], alpha: float) -> F
 
 
 def flagged_by_class_figure(counts: Mapping[int, tuple[int, int]], alpha: float) -> Figure:
-    """From each class's flagged rows and all its rows. Of many classes it shows the worst."""
+    """A bar for each class, from its `(flagged, rows)`. Of many classes, only the worst."""
     worst = sorted(counts, key=lambda c: counts[c][0] - alpha * counts[c][1])[-_MOST_CLASSES:]
     flagged, rows = np.array([counts[each] for each in sorted(worst)]).T
     figure, (axes,) = panels(1, size=(5.0, 3.0))

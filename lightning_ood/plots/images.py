@@ -10,11 +10,11 @@ from torch import Tensor
 from lightning_ood.plots.style import array, text
 
 _COLUMNS = 8
-_CAPTION = 0.45  # Its height, in the width of a column.
+_CAPTION = 0.45  # A caption's height, in column widths.
 
 
 def as_pixels(image: Tensor) -> np.ndarray:
-    """RGB from `[channels, height, width]`, stretched since its normalisation is unknown."""
+    """RGB pixels from `[channels, height, width]`, scaled to 0-1 as normalisation is unknown."""
     return _stretched(image.expand(3, -1, -1).permute(1, 2, 0))
 
 
@@ -38,7 +38,7 @@ def images_figure(
     across, side = _COLUMNS // len(cells[0]), 0.9
     lines, height = -(-len(cells) // across), side * min(2, images[0].shape[1] / images[0].shape[2])
     pitch = height + _CAPTION
-    # All in one axes, since laying out one for each image takes several times as long.
+    # Draw all images in one axes, since laying out an axes for each is several times slower.
     figure = Figure((1.25 * _COLUMNS, 1.25 * lines * pitch + 0.45))
     axes = figure.add_axes((0, 0, 1, 1 - 0.45 / figure.get_figheight()))
     for place, (cell, caption) in enumerate(zip(cells, captions, strict=True)):

@@ -14,7 +14,7 @@ def stream_figure(
     threshold: float,
     change_began_at: int | None,
 ) -> Figure:
-    """With a `change_began_at`, the last row is the one that raised the alarm."""
+    """Plot p-values above evidence. With `change_began_at`, the last row raised the alarm."""
     figure, (upper, lower) = panels(2, columns=1, size=(7.0, 2.3), sharex=True)
     title, shown = "No alarm", slice(None)
     if change_began_at is not None:

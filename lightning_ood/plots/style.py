@@ -16,7 +16,7 @@ DASHED: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 
 
 def text(name: object, limit: int = 32) -> str:
-    """A user's name as a label: never read as maths, and short enough to fit."""
+    """A user's name as a label: shortened to fit, and with `$` escaped from mathtext."""
     label = str(name)
     return (label if len(label) <= limit else f"{label[: limit - 1]}…").replace("$", r"\$")
 
@@ -41,7 +41,10 @@ def panels(
 
 
 def legend(owner: Axes | Figure, entries: Iterable[tuple[str, Any]], **options: Any) -> None:
-    """From labels and their marks. Matplotlib itself would skip a label that starts with `_`."""
+    """Add a legend of `(label, artist)` pairs, even labels with a leading `_`.
+
+    Matplotlib would skip those, so the labels are set after the legend is made.
+    """
     labels, marks = zip(*entries, strict=True)
     shown = owner.legend(marks, ["-"] * len(marks), frameon=False, fontsize="small", **options)
     for place, label in zip(shown.get_texts(), labels, strict=True):
@@ -49,9 +52,9 @@ def legend(owner: Axes | Figure, entries: Iterable[tuple[str, Any]], **options: 
 
 
 def rendered(figure: Figure, kind: Literal["png", "svg"]) -> bytes:
-    """In SVG, text stays text, so a browser shows scripts for which matplotlib has no font."""
+    """The figure's bytes. SVG keeps text as text, so a browser can supply missing fonts."""
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(file := BytesIO(), format=kind, dpi=100)
-    figure.set_layout_engine("none")  # The layout is most of the work, and is now known.
+    figure.set_layout_engine("none")  # Keep the layout, which is most of the work, for reuse.
     return file.getvalue()

@@ -21,7 +21,7 @@ _MOST_NAMED = 6
 
 
 def figures(report: Report) -> dict[str, Figure]:
-    """Those that show no input, with the ones that people act on first."""
+    """The figures that show no input data, by tag, with the most actionable first."""
     found, alpha = {}, report.suite.alpha
     counted = [name for name in report.flags if "flagged" in report.measures[name]]
     if counted:
@@ -70,6 +70,7 @@ def verdicts(report: Report, dataset: str, rows: list[int]) -> list[dict]:
 
 
 def predicted(verdict: dict) -> str:
+    """The model's prediction as a phrase for a caption, or an empty string."""
     value = verdict.get(PREDICTION)
     if value is None:
         return ""

@@ -71,7 +71,7 @@ def _input(preview: Preview, verdict: dict, suite: DetectorSuite, tokenizer: Any
 
 
 def _oddest_columns(values: torch.Tensor, blamed: Any, suite: DetectorSuite) -> list[dict]:
-    """Any that are missing, the one most to blame, and others that lie far from their means."""
+    """The columns to show: missing ones, the one most to blame, and any far from their means."""
     names = input_columns(suite) or range(len(values))
     columns: list[dict] = [
         {"name": name, "value": value, "oddness": math.inf if name == blamed else 0}

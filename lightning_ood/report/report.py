@@ -62,7 +62,7 @@ class Report:
     scores: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     p_values: dict[str, Tensor] = field(default_factory=dict)
 
-    # The rest is for tables and figures. Each dict is by dataset.
+    # The other fields serve tables and figures. Each dict is keyed by dataset.
     details: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     flags: dict[str, Tensor] = field(default_factory=dict)
     class_counts: dict[str, dict[int, tuple[int, int]]] = field(default_factory=dict)
@@ -73,12 +73,12 @@ class Report:
     previews: dict[str, list[Preview]] = field(default_factory=dict)
     risk_coverage: RiskCoverage | None = None
     named: list[str] = field(default_factory=list)  # The scores that the user asked for by name.
-    whole_input: list[str] = field(default_factory=list)  # Its key, where `combined` is a map.
-    has_importance: bool = False  # The user has weighted the features, and so cares for CREDS.
+    whole_input: list[str] = field(default_factory=list)  # The per-input key of a `combined` map.
+    has_importance: bool = False  # The user gave `feature_importance`, so wants CREDS plots.
 
     @property
     def metrics(self) -> dict[str, float]:
-        """By the callback's log keys without their prefix, such as `svhn/combined/auroc`."""
+        """Each metric under the callback's log key less its prefix, as `svhn/combined/auroc`."""
         flat = [(f"{n}/{key}", v) for n, each in self.measures.items() for key, v in each.items()]
         if len(dict(flat)) < len(flat):
             raise ValueError(
@@ -98,8 +98,8 @@ class Report:
     def table(self, fdr: float | None = None) -> dict[str, np.ndarray]:
         """Every row's results, as columns for `pandas.DataFrame`.
 
-        They are `dataset`, `row`, each score, those of `GuardedModel.explain` and, where it is one
-        number, the `label` and the `prediction`.
+        The columns are `dataset`, `row`, each score, the columns of `GuardedModel.explain` and,
+        if the model predicts one number for each row, `label` and `prediction`.
 
         Args:
             fdr: Set `is_ood` so that at most this share of the flagged rows is ID, in expectation.
@@ -124,10 +124,10 @@ class Report:
         return table | {name: each for name, each in reasons.items() if name not in table}
 
     def summary(self) -> dict[str, np.ndarray]:
-        """Each detector's figures on each OOD set and group, as columns for `pandas.DataFrame`.
+        """Each detector's metrics on each OOD set and group, as columns for `pandas.DataFrame`.
 
-        They are `dataset`, `group`, `detector`, `auroc`, its 95% interval as `auroc_low` and
-        `auroc_high`, and `fpr95`. A group's means, and figures over pixels, have no interval.
+        The columns are `dataset`, `group`, `detector`, `auroc`, its 95% interval as `auroc_low` and
+        `auroc_high`, and `fpr95`. For a group's means and for pixel metrics the interval is NaN.
         """
         rows = [row for each in self.ranked.values() for row in each.values()]
         return {
@@ -136,17 +136,17 @@ class Report:
         }
 
     def figures(self) -> dict[str, "Figure"]:
-        """Matplotlib figures by their tags, with those to act on first."""
+        """The report's Matplotlib figures by tag, with the most actionable first."""
         from lightning_ood.report.figures import figures, input_figures
 
         return figures(self) | input_figures(self)
 
     def save(self, path: storage.Path, tokenizer: Any = None) -> None:
-        """Write one HTML page that needs no other file. It shows the most OOD inputs themselves.
+        """Write one self-contained HTML page, which includes the most OOD inputs themselves.
 
         Args:
             path: A local path, or any that fsspec knows.
-            tokenizer: Its `decode` turns token ids into text, where the data held no text.
+            tokenizer: Turns token ids into text with its `decode`, if the data held no text.
         """
         from lightning_ood.report.figures import figures
         from lightning_ood.report.page import page

@@ -20,7 +20,7 @@ _MOST_PRINTED_SCORES, _MOST_PRINTED_SETS = 12, 4
 
 
 def printed(report: "Report") -> str:
-    """It fits one screen, however many detectors there are."""
+    """The report as console text, with the scores and sets cut down to fit one screen."""
     sets = list(report.ranked)
     if len(sets) > _MOST_PRINTED_SETS:  # A group stands for its members.
         sets = [name for name in sets if name.partition("/")[0] not in set(sets) - {name}]
@@ -36,7 +36,7 @@ def printed(report: "Report") -> str:
 
 
 def by_dataset(report: "Report") -> Grid:
-    """What the combined score makes of each dataset and group."""
+    """The table of the combined score's results, with a line for each dataset and group."""
 
     def line(name: str) -> list[str]:
         def cell(key: str, form: str = ".3f") -> str:
@@ -67,7 +67,7 @@ def by_score(report: "Report", scores: Iterable[str], sets: list[str]) -> Grid:
 
 
 def best_first(report: "Report", scores: Iterable[str]) -> list[str]:
-    """Those of the scores that have an AUROC, by its mean."""
+    """The scores that have an AUROC, in descending order of their mean AUROC."""
     areas = {
         score: [each[score].auroc for each in report.ranked.values() if score in each]
         for score in scores
@@ -76,7 +76,7 @@ def best_first(report: "Report", scores: Iterable[str]) -> list[str]:
 
 
 def notes(report: "Report") -> list[str]:
-    """What the tables cannot say."""
+    """Remarks to go below the tables, such as why a column is missing."""
     found, alpha = [], report.suite.alpha
     if not report.p_values:
         found.append("Nothing can be flagged, as there was no held-out ID data to calibrate on.")
@@ -99,13 +99,13 @@ def notes(report: "Report") -> list[str]:
 
 
 def _auroc(found: "Ranked") -> str:
-    """With the longer side of its 95% interval."""
+    """An AUROC as text, with the longer side of its 95% interval as the margin."""
     margin = max(found.auroc - found.auroc_low, found.auroc_high - found.auroc)
     return f"{found.auroc:.3f}" + ("" if math.isnan(margin) else f" ±{margin:.3f}")
 
 
 def _grid(header: list[str], lines: Iterable[list[str]]) -> Grid:
-    """Without the empty columns."""
+    """A grid of the header and the lines, without the empty columns."""
     columns = [column for column in zip(header, *lines, strict=True) if any(column[1:])]
     return [list(line) for line in zip(*columns, strict=True)]
 

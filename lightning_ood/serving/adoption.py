@@ -35,7 +35,7 @@ Adapt = Callable[[Any], Any] | None
 def reader_for(
     runtime: Runtime, suite: DetectorSuite, layout: Layout, hints: Hints, adapt: Adapt
 ) -> Reader:
-    """With the suite's own head, as a quantised layer's weights cannot be read."""
+    """A reader that uses the suite's saved head, as a quantised layer's weights cannot be read."""
     detectors = fit_of(suite).detectors.values()
     probes = Probes(layout, detectors, hints.extra_scores, runtime.precision)
     reader = Reader(runtime.model, layout, hints.pool, adapt, probes)
@@ -71,11 +71,11 @@ def adopted(engine: Engine, suite: DetectorSuite, source: Source, adapt: Adapt) 
 def _relocated(
     engine: Engine, layout: Layout, fit: Fit, source: Source, reading: Callable[[Layout], Reader]
 ) -> Layout:
-    """In the model's own names, and without the views that it no longer gives."""
+    """The layout in this model's module names, without the views and probes that it lacks."""
     modules = submodules(engine.runtime.model)
 
     def rename(name: str) -> str | None:
-        """A module around the features that has no counterpart was around the whole model."""
+        """A module's name here. A lost ancestor of the features was a wrapper of the model."""
         found = _counterpart(modules, name)
         return "" if found is None and name in layout.route[:-1] else found
 
@@ -93,7 +93,7 @@ def _relocated(
         )
 
     def serves(probe: str) -> bool:
-        """Its layers may be gone, and a quantised model has no gradients."""
+        """Whether a probe still works: its layers may be gone, or quantised without gradients."""
         with suppress(ValueError, RuntimeError):
             rows = engine.read(reading(renamed(keeping((), [probe]), rename)), batch)
             expected = fit.example.views_in(PROBED + probe).items()
@@ -125,11 +125,11 @@ def _relocated(
 
 
 def _counterpart(names: Collection[str], saved: str) -> str | None:
-    """The module whose name is this one less some wrappers, such as `base_model.model`."""
+    """The module whose name is `saved` without some wrappers, such as `base_model.model`."""
     parts = saved.split(".")
 
     def places(name: str) -> list[int]:
-        """Of its parts among the saved name's, from the right. Empty if some are not there."""
+        """Where `name`'s parts are in the saved name, from the right. Empty if any is missing."""
         left = iter(reversed(range(len(parts))))
         found = [next((n for n in left if parts[n] == part), -1) for part in name.split(".")[::-1]]
         return [] if -1 in found else found
@@ -148,7 +148,7 @@ def _with_views(fit: Fit, layout: Layout) -> Fit:
 
 
 def _require_recognised(fit: Fit, scores: Scores) -> None:
-    """On other weights the p-values would be valid, and the detectors blind."""
+    """Raise if most calibration rows look OOD: p-values would be valid, but detectors blind."""
     plain = fit.without_views()
     if not plain.calibration or plain.example.task.dense:
         return
@@ -165,6 +165,7 @@ def _require_recognised(fit: Fit, scores: Scores) -> None:
 
 
 def _has_moved(fit: Fit, name: str, scores: Scores) -> bool:
+    """Whether a detector is gone, or its scores have drifted from the saved calibration."""
     if name not in fit.detectors:
         return True
     with warnings.catch_warnings(action="ignore"):  # SciPy warns of two nearly equal sets.

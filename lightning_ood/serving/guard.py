@@ -59,23 +59,24 @@ class Guarded(NamedTuple):
 class GuardedModel(nn.Module):
     """`guard(x)` gives the model's output, each row's p-value, and whether it is OOD.
 
-    It takes what the model takes, or one array or DataFrame. It puts the model in eval mode.
-    Threads may share it, and `torch.compile`, `torch.export` and
-    `torch.onnx.export` take it as one graph, unless it has probes or extra scores. A row whose
-    features are not finite is flagged.
+    It takes the model's arguments, or one array or DataFrame, and puts the model in eval mode.
+    Threads may share a guard. `torch.compile`, `torch.export` and `torch.onnx.export` capture it as
+    one graph, unless it has probes or extra scores. A row whose features are not finite is flagged.
 
     Args:
-        model: With the weights that the suite was fitted on, in any precision. It may also be the
-            network inside the fitted module, or a module around that.
+        model: The model with the weights that the suite was fitted on, in any precision. It may
+            also be the network inside the fitted module, or a module around that network.
         suite: A calibrated suite.
         alpha: The share of ID rows to flag; by default the suite's.
         calibration_data: Held-out ID data to calibrate on anew. The weights may then have been
             merged, fused or quantised.
-        head: For a suite fitted by hand without a head: the layer whose input it was fitted on.
-        layer: Or the layer whose output it was fitted on; `""` is the model itself.
-        pool: As the callback's, if that was a function, or for a suite fitted by hand.
-        adapt: What the callback's `forward=` did to the model's output, if the suite reads that.
-        extra_scores: Those that the suite was fitted with, as a file holds no code.
+        head: For a suite fitted on features without a head: the layer that takes those features.
+        layer: Instead of `head`, the layer that returns the features; `""` is the model itself.
+        pool: The callback's `pool`, if that was a function, or the pooling of a suite's features
+            if it was fitted without a model.
+        adapt: A function that does to the model's output what the callback's `forward=` did. It is
+            needed if the suite reads that output.
+        extra_scores: The functions that the suite was fitted with, as a file holds no code.
         options: How to read `calibration_data`, as for `evaluate`.
     """
 
@@ -125,7 +126,7 @@ class GuardedModel(nn.Module):
         fit = self._judged_by = fit_of(self.suite)
         self._judge = Judge(fit._replace(seen={}), Threshold.of(fit, alpha, self.suite.confidence))
         self._alpha = alpha
-        # No submodule, or a cast of the guard would reach these buffers.
+        # Not registered as a submodule, so that casting the guard leaves these buffers alone.
         vars(self)["_graph_inputs"] = GraphInputs(self._judge)
 
     @classmethod
@@ -145,11 +146,12 @@ class GuardedModel(nn.Module):
         data, and takes rank 0's buffers.
 
         Args:
-            model: It may be wrapped by DDP or Fabric.
+            model: The model, which may be wrapped by DDP or Fabric.
             reference_data: What to fit on: a loader, a dataset, a tensor or a list of batches.
-            calibration_data: Held-out ID data, likewise.
+            calibration_data: Held-out ID data, in any of the same forms.
             detectors: Instances or names. By default, the set for the task.
-            adapt: What `forward=` does to the model's output, if the detectors read that.
+            adapt: A function that does to the model's output what `forward=` does. It is needed if
+                the detectors read that output.
             options: As the callback's: `task`, `head`, `layer`, `pool`, `views`, `forward`,
                 `get_labels`, `ood_label`, `ignore_index`, `alpha`, `per_class`, `confidence`,
                 `tuning_data`, `combiner`, `feature_importance`, `mc_dropout`, `extra_scores`,
@@ -197,7 +199,7 @@ class GuardedModel(nn.Module):
 
         Args:
             data: ID data, reported as `id`.
-            ood_data: Known OOD data by name, labelled or not. A dict is a group of sets.
+            ood_data: Known OOD data by name, labelled or not. A nested dict is a group of sets.
             options: `forward`, `get_labels`, `ood_label`, `ignore_index` or `max_stream_rows`,
                 where they differ from those of `fit`, or the guard was made from a saved suite.
         """
@@ -214,7 +216,7 @@ class GuardedModel(nn.Module):
         suite.alpha = self.alpha
         with engine.in_step(), self._runtime.undisturbed():
             if suite.provenance:
-                # A `forward=` does itself what `adapt` stands in for.
+                # `adapt` only imitates `forward=`, so it must not be applied on top of it.
                 reader = copy(self._reader)
                 reader.adapt = None if engine.options.forward else reader.adapt
             else:
@@ -236,12 +238,12 @@ class GuardedModel(nn.Module):
     def explain(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         """Each row's verdict and the reasons, as columns for `pandas.DataFrame`.
 
-        It takes what the guard takes.
+        The arguments are the same as for calling the guard.
 
         Returns:
-            `p_value`; `is_ood`; `cause`, which is `"novelty"` or `"shift"`; the `view` that shows
-            it most; for a flat input, the `column` that is most to blame; and where the suite keeps
-            reference rows, the index of the nearest as `neighbour`.
+            `p_value`; `is_ood`; `cause`, which is `"novelty"` or `"shift"`; the `view` with the
+            strongest evidence; for a flat input, the `column` most to blame; and, if the suite
+            keeps reference rows, the index of the nearest one as `neighbour`.
         """
         self._require_ready()
         fit, rows = self._judge.fit, self._read(self._as_tensor(args), kwargs)[1]
@@ -256,7 +258,7 @@ class GuardedModel(nn.Module):
             )
         if not torch.compiler.is_compiling():
             self._check_weights()
-            if fit_of(self.suite) is not self._judged_by:  # It has been calibrated again.
+            if fit_of(self.suite) is not self._judged_by:  # The suite was calibrated again.
                 self.alpha = self._alpha
 
     def _as_tensor(self, args: tuple) -> tuple:
@@ -273,7 +275,7 @@ class GuardedModel(nn.Module):
         network = self._reader.network
 
         def forward() -> Any:
-            # Further passes need the input as it came, and gradients one from outside inference.
+            # Probes get a copy, as they need the input unchanged and not an inference tensor.
             given = cloned((args, kwargs)) if self._has_probes else (args, kwargs)
             return self._runtime.call(network, _called, given)
 
@@ -295,7 +297,7 @@ class GuardedModel(nn.Module):
         return self
 
     def _follow_model(self) -> None:
-        """The suite takes the model's device, but keeps its own precision."""
+        """Move the suite to the model's device, keeping its dtype, and watch the weights anew."""
         self.suite = self.suite.to(self._runtime.device)
         self.alpha = self._alpha
         self._watched = [tensor for _, tensor in weights(self.model) if not tensor.is_inference()]
@@ -308,7 +310,7 @@ class GuardedModel(nn.Module):
             self._checked_at = self._changes()
 
     def _changes(self) -> int:
-        """Grows with every in-place change of the weights, such as `load_state_dict`."""
+        """A counter that grows with each in-place change of a weight, as by `load_state_dict`."""
         return sum(map(changes_to, self._watched))
 
 
@@ -319,7 +321,7 @@ def _called(network: nn.Module, arguments: tuple[tuple, dict[str, Any]]) -> Any:
 def _in_graph(
     guard: GuardedModel, inputs: GraphInputs, mark: str, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[Any, Tensor, Tensor]:
-    # The backend "eager" does not trace this, but runs it on every call.
+    # The backend "eager" does not trace this function, but runs it on every call.
     tracing = torch.compiler.is_compiling() and not guard._has_probes
     with WithInputs(inputs) if tracing else nullcontext():
         output, rows = guard._read(args, kwargs)

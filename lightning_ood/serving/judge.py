@@ -33,8 +33,8 @@ class GraphInputs(nn.Module):
     """A judge's tensors as buffers, which a compiled graph takes as inputs of a fixed shape.
 
     Attributes:
-        own: The tensors themselves, which stay while tracing replaces the buffers.
-        mark: Tells its graph from another judge's, as a graph holds all else as constants.
+        own: The original tensors, which stay reachable while tracing replaces the buffers.
+        mark: A unique id that gives each judge its own graph, as all but tensors is baked in.
     """
 
     def __init__(self, judge: Judge) -> None:
@@ -46,10 +46,10 @@ class GraphInputs(nn.Module):
 
 
 class WithInputs(TorchFunctionMode):
-    """While a graph is traced, stands its inputs in for the judge's tensors.
+    """While a graph is traced, replaces the judge's tensors with the graph's inputs.
 
-    Any other real tensor, such as a model's that is no buffer, becomes a constant in the one form
-    that the default backend takes.
+    Any other real tensor, such as a model's plain attribute, becomes a constant through
+    `lift_fresh_copy`, the only form that the default backend takes.
     """
 
     def __init__(self, inputs: GraphInputs) -> None:

@@ -1,4 +1,4 @@
-"""The rules that make one score of many."""
+"""Combiners: the rules that join many detectors' scores into one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,9 +16,9 @@ from lightning_ood.functional.rarity import Rarity
 
 
 class Combiner(Component, ABC):
-    """Learns what the detectors' scores are on ID rows, and then joins them.
+    """A rule that learns how detectors score ID rows, and then joins their scores into one.
 
-    As with a detector, the attributes that `fit` sets are moved and saved.
+    As with a detector, the attributes that `fit` sets are saved, and moved between devices.
 
     Attributes:
         names: The detectors that count, in the order of their scores. The suite sets it.
@@ -28,14 +28,14 @@ class Combiner(Component, ABC):
 
     @abstractmethod
     def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
-        """`scores` are `[detectors, N]`, of ID rows that neither fit them nor set p-values."""
+        """Learn from `scores`, `[detectors, N]`, of ID rows held out of fit and calibration."""
 
     @abstractmethod
     def join(self, scores: Tensor) -> dict[str, Tensor]:
-        """`combined` and any further scores, each `[N]`, from `[detectors, N]`."""
+        """Map `[detectors, N]` scores to `combined` and any further scores, each `[N]`."""
 
     def __call__(self, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A row that a detector could not score counts as OOD."""
+        """Join scores given by name. A row with any non-finite score gets infinity."""
         table = torch.stack([scores[name] for name in self.names])
         joined = self.join(table.flatten(1))
         found = torch.stack([each.float() for each in joined.values()])
@@ -52,7 +52,7 @@ class MeanOfScores(Combiner):
     def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
         levels = scores.new_tensor([0.25, 0.5, 0.75, 0.99])
         low, median, high, tail = scores.quantile(levels, dim=1, keepdim=True)
-        # Quartiles ignore outliers, but collapse under ties and would let that detector rule.
+        # Quartiles ignore outliers, but collapse under ties, and that detector would dominate.
         scales = torch.maximum((high - low) / 1.349, scores.std(1, keepdim=True) / 4)
         scales = scales.maximum(least_spreads(detectors, scores))
         influence = scores.new_tensor([[detector.influence] for detector in detectors])
@@ -63,7 +63,7 @@ class MeanOfScores(Combiner):
 
     @classmethod
     def of_raw_scores(cls, detectors: Collection[Detector], device: torch.device) -> "MeanOfScores":
-        """For one detector, or too few rows to standardise on."""
+        """An unstandardised weighted mean, for one detector or too few rows to standardise on."""
         counted = [each for each in detectors if each.influence > 0] or list(detectors)
         weights = torch.tensor([[each.influence or 1] for each in counted], device=device).double()
         rule = cls()
@@ -78,12 +78,12 @@ class MeanOfScores(Combiner):
 class SumOfEvidence(Combiner):
     """Adds up evidence, which is minus the log of how often ID rows score as high.
 
-    Evidence is never negative, so no detector can cancel another. It comes from ranks and grows
-    only with the log of a score beyond them, so no detector's scale can swamp another.
+    Evidence is never negative, so no detector can cancel another. It comes from ranks, and beyond
+    the ID scores grows only with a score's log, so no detector's scale can swamp another.
 
     The detectors of novelty look at one thing in several ways, so their evidence is summed. Shift
     may show in one view alone, so there the strongest counts most: the rarities `1 / p` are summed.
-    `combined` joins the two likewise, each with the influence of its most influential detector.
+    `combined` sums the two kinds' rarities too, each weighted by its most influential detector.
     """
 
     name = "evidence"
@@ -103,7 +103,7 @@ class SumOfEvidence(Combiner):
         self.of_kinds = list(Rarity.fit(self._by_kind(scores), least))
 
     def join(self, scores: Tensor) -> dict[str, Tensor]:
-        # A sum of evidence has an exponential tail already.
+        # A sum of evidence already has an exponential tail, so it needs no `heavy_tail`.
         evidence = Rarity(*self.of_kinds).evidence(self._by_kind(scores), heavy_tail=False)
         if len(self.kinds) == 1:
             return {COMBINED: evidence[0]}
@@ -152,11 +152,12 @@ def fit_combiner(
     held_out: Mapping[str, Tensor],
     device: torch.device,
 ) -> Combiner:
-    """A copy of `rule` over the detectors whose held-out scores are given, finite and vary."""
+    """Fit a copy of `rule` on the detectors whose held-out scores exist, are finite and vary."""
 
     def varies(detector: Detector) -> bool:
         scores = held_out[detector.name].double()
-        return bool(scores.std() + detector.least_spread > 1e-6 * scores.abs().max())  # Not NaN.
+        # The comparison is False for NaN too.
+        return bool(scores.std() + detector.least_spread > 1e-6 * scores.abs().max())
 
     counted = [
         each for each in detectors if each.influence > 0 and each.name in held_out and varies(each)

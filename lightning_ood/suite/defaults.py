@@ -14,12 +14,12 @@ from lightning_ood.detectors.catalogue import resolve
 from lightning_ood.rows import INPUT, PERPLEXITY, PROBED, TABLE_COLUMNS, Rows
 from lightning_ood.statistics.sampling import SMALL_BANK
 
-# The influence of evidence of shift, where that of novelty has 1.
+# The influences of shift detectors, relative to 1 for a novelty detector.
 _LEADING, _SUPPORTING, _GROSS_ONLY = 10.0, 0.3, 0.01
 
 
 def default_detectors(rows: Rows, available: Collection[str], input_leads: bool) -> list[Detector]:
-    """The task's detectors of novelty, then one of shift for each view.
+    """The task's novelty detectors, and then a shift detector for each view.
 
     Args:
         input_leads: The input is a few measurements, which say more than the network keeps of them.
@@ -31,7 +31,7 @@ def default_detectors(rows: Rows, available: Collection[str], input_leads: bool)
     usable += rows.task.view_detectors(stages)
     shift: list[Detector] = []
     if "features" in rows and "logits" in available:
-        # The others see only directions, or take huge activations for confidence.
+        # Other detectors see only directions, or mistake huge activations for confidence.
         shift.append(FeatureNorm(influence=_GROSS_ONLY, evidence="shift"))
     elif "features" in rows and rows.task.has_logits:
         is_table = rows.features.shape[1] <= TABLE_COLUMNS and not rows.views

@@ -15,7 +15,7 @@ Scores = dict[str, Tensor]
 def detect(
     detectors: Collection[Detector], rows: Rows, head: Head | None, like: Rows, checked: bool
 ) -> Scores:
-    """Each detector's scores, made a tile at a time on the device and in the precision `like`."""
+    """Each detector's scores, computed in tiles on the device and in the dtype of `like`."""
 
     def tiled(detectors: list[Detector], rows: Rows) -> Scores:
         width = sum(column.shape[1:].numel() for column in like.columns.values())
@@ -34,7 +34,7 @@ def detect(
 
 
 def _filled(scores: Tensor, rows: Rows) -> Tensor:
-    """With the mean of a row's real tokens at its padding, which then has no say in any mean."""
+    """Fill padded positions with the mean of the row's real tokens, so padding moves no mean."""
     if "real" not in rows:
         return scores
     total = scores.where(rows.real, 0).sum(1, keepdim=True)
@@ -58,5 +58,5 @@ def _detect(detectors: list[Detector], rows: Rows, head: Head | None, checked: b
 
 
 def per_row(scores: Mapping[str, Tensor]) -> Scores:
-    """Scores as they are, and maps of scores as their mean."""
+    """One score for each row: a score map becomes its mean."""
     return {name: s.flatten(1).mean(1) if s.ndim > 1 else s for name, s in scores.items()}

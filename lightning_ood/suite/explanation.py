@@ -21,7 +21,7 @@ FEATURES, COLUMN = "features", "column"
 def explanation(
     fit: Fit, scores: Mapping[str, Tensor], found: Mapping[str, Tensor]
 ) -> dict[str, np.ndarray]:
-    """Columns for a table, from the rows' scores and what else was found, as by `compared`."""
+    """Table columns that explain rows: `cause`, `view`, and what is `found`, as by `compared`."""
     columns = _causes(fit, scores) if fit.calibration else {}
     columns |= {name: each.cpu().numpy() for name, each in found.items()}
     if COLUMN in columns and (names := fit.names.get(INPUT_ARGUMENT)):
@@ -31,7 +31,7 @@ def explanation(
 
 @exact()
 def compared(fit: Fit, rows: Rows, is_table: bool) -> dict[str, Tensor]:
-    """With the reference rows that are kept: the nearest's index and a table's oddest column."""
+    """Each row's nearest stored reference row and, for a table, the column most to blame."""
     banks = [each for each in fit.detectors.values() if isinstance(each, KNN)]
     if not banks:
         return {}

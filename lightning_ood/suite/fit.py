@@ -1,4 +1,4 @@
-"""Fitted detectors, scoring rows together and judging them against the calibration rows."""
+"""A `Fit`: fitted detectors that score rows together, and their calibration."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -28,12 +28,12 @@ TUNED_ON = "tuned on"
 
 
 class Traits(NamedTuple):
-    """Of one score on the calibration rows."""
+    """What calibration records about one score, apart from its sorted values."""
 
     dependence: float
-    """How many rows, in the order they came in, were worth one independent row."""
+    """How many consecutive calibration rows are worth one independent row."""
     ties: Tensor
-    """As `find_ties` gives them."""
+    """The score's tied values, as `find_ties` gives them."""
     by_class: Tensor | None = None
     """The rows' sorted `class_keys`, where p-values are taken within each predicted class."""
 
@@ -44,7 +44,7 @@ class Traits(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """How a fit judges rows that come without their views. `Fit` describes the fields."""
+    """The combiner and calibration for rows that come without views. The fields are as in `Fit`."""
 
     combiner: Combiner
     calibration: Scores
@@ -64,10 +64,10 @@ class Fit(NamedTuple):
     detectors: dict[str, Detector]
     head: Head | None
     example: Rows
-    """No rows, but the reference's columns, widths, precision and device."""
+    """An empty `Rows` with the reference's columns, widths, dtype and device."""
     combiner: Combiner
     calibration: Scores
-    """Sorted, by the score's name. It is empty until `calibrated`."""
+    """The calibration rows' sorted scores, by the score's name. Empty until `calibrated`."""
     traits: dict[str, Traits]
     seen: Seen
     """Hashes of the reference rows. They stay on the CPU."""
@@ -81,7 +81,7 @@ class Fit(NamedTuple):
 
     @property
     def tempered(self) -> list[Tempered]:
-        """The detectors whose temperature calibration is to fit."""
+        """The detectors whose temperature is fitted during calibration."""
         return [d for d in self.detectors.values() if isinstance(d, Tempered) and d.fit_temperature]
 
     def to(self, device: torch.device | str) -> "Fit":
@@ -96,7 +96,7 @@ class Fit(NamedTuple):
         )
 
     def without_views(self) -> "Fit":
-        """With only the detectors on the features and the outputs, if there are any."""
+        """The fit with only the detectors that read no view, or unchanged if there are none."""
         if self.fallback is None:
             return self
         own = {name: each for name, each in self.detectors.items() if each.view is None}
@@ -105,14 +105,14 @@ class Fit(NamedTuple):
         )
 
     def only(self, name: str) -> "Fit":
-        """With just the detectors that this score needs."""
+        """The fit with just the detectors that the score `name` needs."""
         if (detector := self.detectors.get(name)) is None:
             return self
         alone = MeanOfScores.of_raw_scores([detector], self.device)
         return self._replace(detectors={name: detector}, combiner=alone, fallback=None)
 
     def conform(self, rows: Rows) -> Rows:
-        """Refuse rows that lack what the detectors were fitted with, and drop what they weren't."""
+        """Keep only the fit's columns, and raise if one is missing or has another width."""
         example, spare = self.example, {"logits"} if self.head else set()
         if not any("features" in d.needs and d.view is None for d in self.detectors.values()):
             spare |= {"features"} if "logits" in rows or not self.head else set()
@@ -149,11 +149,11 @@ class Fit(NamedTuple):
         predicted: Tensor | None = None,
         relearn: bool = False,
     ) -> "Fit":
-        """On one score a row, in the data's order, less any rows that the reference held.
+        """This fit, calibrated on one score a row in the data's order. Reference rows are dropped.
 
-        `rows` has their hashes or values, and their logits and labels if there is a temperature.
-        With `predicted` classes, p-values are taken within each of those. To `relearn` the
-        combiner, as after a change of the scores' scales, takes half of the rows.
+        `rows` has the rows' hashes or values, and their logits and labels if a temperature is
+        fitted. With `predicted`, p-values are taken within each class. `relearn` refits the
+        combiner on half of the rows, as is needed after the scores' scales have changed.
         """
         fit, table = self, moved(dict(scores), self.device)
         rows = Rows() if rows is None else rows
@@ -174,13 +174,14 @@ class Fit(NamedTuple):
             own = {name: table[name] for name in plain.detectors}
             plain = plain._summarising(own | plain.combiner(own), classes)
             fit = fit._summarising(table, classes)
-            # A detector's scores are the same either way, so memory and files hold them once.
+            # A detector scores the same with or without views, so store its scores once.
             shared = plain.calibration | {name: fit.calibration[name] for name in own}
             return fit._replace(fallback=Fallback(plain.combiner, shared, plain.traits))
         return fit._summarising(table, classes)
 
     def _summarising(self, table: Scores, classes: Tensor | None) -> "Fit":
-        # A tie at 0 says nothing of its own scale. Joined scores are standardised, but one is not.
+        """The fit with the calibration and the traits that these scores give."""
+        # A tie at 0 has no scale of its own. Joined scores have scale 1, except a lone detector's.
         scales = {name: 50 * each.least_spread for name, each in self.detectors.items()}
         joined = scales[self.combiner.names[0]] if len(self.combiner.names) == 1 else 1.0
         traits = {name: Traits.of(table[name], scales[name]) for name in self.detectors}
@@ -196,7 +197,7 @@ class Fit(NamedTuple):
         return self._replace(calibration=calibration, traits=traits)
 
     def _join(self, scores: Scores) -> Scores:
-        """With ties restored first, as a combiner may amplify the rounding that broke them."""
+        """Combine scores after restoring ties, as a combiner may amplify rounding errors."""
         if self.traits and not self.example.task.dense:
             scores = {n: snapped(scores[n], self.traits[n].ties) for n in self.combiner.names}
         return self.combiner(scores)
@@ -215,7 +216,7 @@ class Fit(NamedTuple):
         )
 
     def _with_temperatures(self, scores: Scores, rows: Rows, spent: Tensor) -> "Fit":
-        """With temperatures fitted on the rows at `spent`. It updates `scores` to match."""
+        """The fit with temperatures learned on the rows at `spent`. Updates `scores` in place."""
         if "labels" not in rows or not rows.task.softmax or len(rows) < 8:
             raise ValueError(
                 f"{self.tempered[0].name!r} has `fit_temperature=True`, which needs a classifier "
@@ -257,7 +258,7 @@ class Fit(NamedTuple):
         return p_value_in_class(own, calibration, traits.by_class, classes).to(scores.device)
 
     def drift_p_value(self, scores: Tensor, name: str = COMBINED) -> Tensor:
-        """Of a set's scores, in the data's order."""
+        """The p-value that a set's scores, in the data's order, are like the calibration's."""
         calibration, (dependence, ties, _) = self.calibration_of(name), self.traits[name]
         return drift_among(scores.to(calibration), calibration, dependence, ties).to(scores.device)
 
@@ -266,7 +267,7 @@ class Fit(NamedTuple):
 
 
 def split_off(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The places of half of the calibration rows, to learn from, and of the rest."""
+    """Split the calibration rows' indices at random: half to learn from, half to calibrate on."""
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0)).to(device)
     spent = (count + 1) // 2
     return order[:spent].sort().values, order[spent:].sort().values

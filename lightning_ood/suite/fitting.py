@@ -29,13 +29,13 @@ class Recipe(NamedTuple):
     """None stands for the default."""
     rule: Combiner
     input_leads: bool = True
-    """As `default_detectors` takes it."""
+    """The argument of that name to `default_detectors`."""
     extra_scores: tuple[str, ...] = ()
-    """Their names. They come beside the detectors."""
+    """The names of the user's extra scores, each of which becomes a further detector."""
 
 
 def choose(recipe: Recipe, rows: Rows, has_head: bool) -> list[Detector]:
-    """The wanted detectors if such rows can serve them, or else the default ones."""
+    """The recipe's detectors, or the default ones. Raises if the rows lack what they need."""
     available = set(rows.columns)
     if has_head and rows.task.has_logits:
         available |= {"head", "logits"}
@@ -79,7 +79,7 @@ def add_rows(
 
 
 def _place(detector: Detector, name: str, statistic: Statistic) -> Place:
-    """Detectors share a statistic only if its key surely holds all of its options."""
+    """A statistic's key in the reference. Detectors share it only if it is `shareable`."""
     owner = None if statistic.shareable else (detector.name, name)
     return detector.view, (statistic.key, owner)
 
@@ -103,18 +103,19 @@ def fit_reference(reference: Reference | None, recipe: Recipe, head: Head | None
     with distributed.together():
         fit = _fit(reference, recipe, head or reference.head)
     if distributed.world_size() > 1 and (own := [*filter(is_own, fit.detectors.values())]):
-        # What they trained may differ, and with it the scores that the combiners learned from.
+        # Users' detectors may train differently on each rank, and so may the combiners over them.
         rules = [fit.combiner, fit.fallback.combiner] if fit.fallback else [fit.combiner]
         as_on_rank_0([*own, *rules], fit.device)
     return fit
 
 
 def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
+    """Fit the detectors, and the combiners on trial detectors' scores for held-out rows."""
     example = reference.example
     if head is not None:
         _require_matching(head, example)
         head = head.to(example.device, example.dtype)
-        if "logits" in example:  # The model's real logits outrank a head that does not give them.
+        if "logits" in example:  # Drop a head that does not reproduce the model's real logits.
             factor = head.factor_to(example.features, example.logits)
             head = None if factor is None else head.scaled(factor)
     detectors = choose(recipe, example, head is not None)
@@ -154,18 +155,18 @@ def _fit(reference: Reference, recipe: Recipe, head: Head | None) -> Fit:
 
 
 def _shorten(detectors: list[Detector]) -> None:
-    """Round a large default's bulk to half precision, in which its file then holds it."""
+    """If the `bulk` tensors are large, round them to float16 values, which halves their file."""
     places = [(detector, name) for detector in detectors for name in detector.bulk]
     if sum(getattr(*place).numel() for place in places) > _MOST_EXACT_VALUES:
         for detector, name in places:
             if (values := getattr(detector, name)).dtype == torch.float32:
                 rounded = values.half().float()
-                if (rounded - values).norm() < 1e-3 * values.norm():  # It is within range.
+                if (rounded - values).norm() < 1e-3 * values.norm():  # Within float16's range.
                     setattr(detector, name, rounded)
 
 
 def _without_rows(rows: Rows) -> Rows:
-    """Nor any positions, as maps of logits may come in every size."""
+    """Empty rows with the same columns. Logit maps lose their positions, as sizes may vary."""
     empty = rows[:0].clone()
     if not rows.task.dense:
         return empty

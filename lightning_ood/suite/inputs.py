@@ -1,4 +1,4 @@
-"""The suite's arguments as checked rows."""
+"""Validating the arguments of a suite's methods, and converting them to `Rows`."""
 
 import math
 from collections.abc import Mapping
@@ -62,7 +62,7 @@ def as_rows(
 
 
 def in_order(arguments: dict[str, Any], names: dict[str, list[str]]) -> dict[str, Any]:
-    """With each DataFrame's columns in the order of `names`, which come from `names_in`."""
+    """The arguments with each DataFrame's columns ordered as in `names`, from `names_in`."""
 
     def ordered(key: str, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -83,7 +83,7 @@ def names_in(arguments: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def pieces(arguments: dict[str, Any]) -> list[dict[str, Any]]:
-    """A few rows at a time, so that a cast or a memory map never copies all of a large input."""
+    """Split the arguments by rows, so a cast or a memory map never copies all of a large input."""
     given = {name: value for name, value in arguments.items() if value is not None}
     axes = {name: int(name == "members") for name in given}
     if not all(isinstance(v, Tensor | np.ndarray) and v.ndim > axes[n] for n, v in given.items()):
@@ -99,7 +99,7 @@ def pieces(arguments: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _as_outputs(values: Tensor, name: str, rank: int, softmax: bool = False) -> Tensor:
-    """With a dimension for the classes or outputs, which a single output may leave out."""
+    """The values with a dimension for classes or outputs, which a single output may leave out."""
     if rank == 4 and values.ndim >= 3:
         return two_sided(values, 1)
     if values.ndim == rank - 1:

@@ -1,4 +1,4 @@
-"""From each released format version to the next. `tests/saved` holds files of all of them."""
+"""Upgrading saved suites, one format version at a time. `tests/saved` has files of each."""
 
 import json
 import re
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 Tree = dict[str, Any]
-"""Where only a file's header was read, its tensors are None."""
+"""A file's contents. Its tensors are None if only the header was read."""
 
 
 def _from_1(tree: Tree) -> Tree:
-    """Version 1 had no views, and one way to combine, with a weight of 0 for what did not count."""
+    """Version 1 had no views and only the mean combiner, where unused detectors had weight 0."""
 
     def components(entries: list[Tree]) -> list[Tree]:
         return [{"kind": entry["kind"], "state": entry["attributes"]} for entry in entries]
@@ -27,7 +27,7 @@ def _from_1(tree: Tree) -> Tree:
         mean = {field: column[counted] for field, column in mean.items()}
         names = [name for name, counts in zip(names, counted, strict=True) if counts]
     if provenance := tree["provenance"] or None:
-        # Its names kept the level that torch's wrapper for activation checkpointing inserts.
+        # Version 1's module names included the level that activation checkpointing inserts.
         text = re.sub(
             r"\._checkpoint_wrapped_module\b|_checkpoint_wrapped_module\.",
             "",

@@ -1,4 +1,4 @@
-"""What users' own detectors may do: train in `fit`, and keep modules."""
+"""Support for users' own detectors, which may train in `fit` and hold `nn.Module`s."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -24,7 +24,7 @@ def is_own(component: Component) -> bool:
 
 
 def fitted_copy(detector: Detector, arguments: dict[str, Any], like: Rows) -> Detector:
-    """Frozen, and in the rows' precision."""
+    """A fitted copy of the detector, frozen and in the dtype of `like`."""
 
     def cast(value: Tensor) -> Tensor:
         return value.detach().to(like.dtype) if value.is_floating_point() else value
@@ -54,7 +54,7 @@ def _frozen(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def _training(device: torch.device) -> Iterator[None]:
-    """With gradients, and with the same random numbers in every fit, which no one else draws."""
+    """Enable gradients and fix the seed, and restore the caller's random state afterwards."""
     with torch.enable_grad(), keeping_random_state(device):
         seed_host(0)
         seed_accelerator(device, 0)
@@ -62,12 +62,12 @@ def _training(device: torch.device) -> Iterator[None]:
 
 
 def without_modules(state: dict[str, Any]) -> dict[str, Any]:
-    """With each module's weights in its place."""
+    """The state with each module replaced by its weights."""
     return state | {name: {_WEIGHTS: dict(x.state_dict())} for name, x in _modules(state).items()}
 
 
 def restore_modules(component: Component, given: Component | None = None) -> None:
-    """Turn such weights into modules again: those that `build` makes, or copies of `given`'s."""
+    """Undo `without_modules`: load the weights into copies of `given`'s modules, or `build`'s."""
     state = dict(vars(component))
     saved = {n: x[_WEIGHTS] for n, x in state.items() if isinstance(x, dict) and _WEIGHTS in x}
     if not saved:
@@ -90,7 +90,7 @@ def restore_modules(component: Component, given: Component | None = None) -> Non
 
 
 def as_on_rank_0(components: Sequence[Component], device: torch.device) -> None:
-    """Every rank must call this. Functions stay as they are, since they may not be picklable."""
+    """Give every rank rank 0's components, except callables, which may not pickle. All call it."""
     states = (without_modules(vars(each)) for each in components)
     own = [{name: x for name, x in each.items() if not callable(x)} for each in states]
     for component, state in zip(components, distributed.from_rank(moved(own, "cpu")), strict=True):

@@ -34,7 +34,7 @@ def one_score_of(fit: Fit, name: str, features: Array | None, outputs: dict[str,
 def p_values_of(
     fit: Fit, name: str, features: Array | None, outputs: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    """And the predicted classes, where it is taken within those."""
+    """The rows' p-values and, with `per_class`, their predicted classes."""
     scores, predicted = one_score_of(fit, name, features, outputs), None
     if fit.per_class:
         predicted = torch.cat([*map(fit.predicted, _pieces(fit, features, outputs))])

@@ -26,12 +26,12 @@ _DETECTORS = BUILT_IN | {kind.default_name(): kind for kind in (Nearness, ExtraS
 _COMBINERS = COMBINERS | {Tuned.default_name(): Tuned}
 
 OwnClasses = Iterable[Component | type[Component] | str]
-"""The user's own detectors and combiners, as classes or instances. Names are passed over."""
+"""The user's own detectors and combiners, as classes or instances. Strings are ignored."""
 
 
 class SavedComponent(TypedDict):
     kind: str
-    """A built-in one's name, or `class Name` for a user's. It is only ever looked up."""
+    """A built-in's name, or `class Name` for a user's class. It is looked up, never imported."""
     state: dict[str, Any]
 
 
@@ -52,15 +52,15 @@ class SavedFit(TypedDict):
 
 
 class Provenance(TypedDict):
-    """What a fit was made from, where it was made from a model."""
+    """The model and data that a fit came from. A fit on bare features has no provenance."""
 
     layout: dict[str, Any]
     """The fields of `model.layout.Layout`."""
     weights: dict[str, str]
     token: str
-    """Shared by the fits that one callback made from the same data."""
+    """An id shared by the fits that one callback made from the same data."""
     trained: bool
-    """It was made by the run that trained these weights."""
+    """Whether the run that trained these weights made the fit."""
     time: float
     left_out: dict[str, float | None] | None
     """`ood_label` and `ignore_index`, unless the file is older than this record."""
@@ -76,7 +76,7 @@ class SavedSuite(TypedDict):
     wanted: list[SavedComponent] | None
     """The detectors as the user gave them, before any fit. None stands for the default."""
     rule: SavedComponent
-    """The combiner, likewise."""
+    """The combiner as the user gave it, before any fit."""
     fit: SavedFit
     profile: dict[str, Any] | None
     provenance: Provenance | None

@@ -1,7 +1,7 @@
 """The file format: a safetensors file, whose metadata holds a JSON tree around the tensors.
 
 The metadata has `format`, `version`, `checksum` and `tree`. In the tree, `{"$tensor": key}` stands
-for a tensor, and `"$as"` beside that for its type, where a narrower one holds its values exactly.
+for a tensor. If it is stored losslessly in a narrower dtype, `"$as"` gives the original dtype.
 Nothing in a file names code to import or run.
 """
 
@@ -77,7 +77,7 @@ def _narrowed(tensor: Tensor) -> Tensor:
 
 
 def _require_text_keys(node: object) -> None:
-    """JSON would turn other keys into text, and so load something else than was saved."""
+    """Refuse keys that are not strings, which JSON would silently turn into strings."""
     if isinstance(node, Mapping):
         if odd := [key for key in node if not isinstance(key, str)]:
             raise ValueError(f"A dict with the key {odd[0]!r} cannot be saved. Keys must be text.")
@@ -95,9 +95,9 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """Where the file system allows, a reader finds the earlier file or the new one, whole."""
-    # Lightning's file layer is fsspec too. Its transactions pass through the system's temporary
-    # folder, from which a move to another disk is not atomic.
+    """Write a file, atomically where the file system allows."""
+    # Lightning uses fsspec too. Local files avoid fsspec's transactions, which pass through the
+    # system's temporary folder, from which a move to another disk is not atomic.
     files, target = url_to_fs(os.fspath(path))
     files.makedirs(posixpath.dirname(target), exist_ok=True)
     if isinstance(files, LocalFileSystem):
@@ -120,7 +120,7 @@ def _write_through_draft(target: pathlib.Path, content: bytes) -> None:
         with suppress(FileNotFoundError):
             draft.replace(target)
             return
-        _write_through_draft(target, content)  # Another writer took the draft for a stale one.
+        _write_through_draft(target, content)  # Another writer removed the draft as stale.
     except OSError as error:
         if error.errno not in _UNSUPPORTED or not draft.exists():
             raise
@@ -133,7 +133,7 @@ def _write_through_draft(target: pathlib.Path, content: bytes) -> None:
 
 
 def remove_drafts(folder: str, targets: str) -> None:
-    """Those that killed writers left, of the files whose names match the pattern `targets`."""
+    """Delete temporary files that killed writers left, for file names that match `targets`."""
     with suppress(OSError):
         for path in pathlib.Path(folder).glob("*.tmp"):
             if re.fullmatch(rf"({targets})\.[0-9a-f]{{32}}\.tmp", path.name):
@@ -141,7 +141,7 @@ def remove_drafts(folder: str, targets: str) -> None:
 
 
 def metadata_of(path: Path) -> dict[str, str]:
-    """Empty unless it is a file of this library, in any version."""
+    """The file's metadata, or an empty dict unless some version of this library wrote it."""
     files, source = url_to_fs(os.fspath(path))
     with suppress(OSError, ValueError), files.open(source, "rb") as file:
         if (metadata := _metadata(file)).get("format") == FORMAT:
@@ -150,7 +150,7 @@ def metadata_of(path: Path) -> dict[str, str]:
 
 
 def read(path: Path, *, tensors: bool = True) -> Any:
-    """The tree in the present version. Without `tensors` only the header is read, unchecked."""
+    """The file's tree, upgraded. With `tensors=False` only the header is read, with no checksum."""
     files, source = url_to_fs(os.fspath(path))
     with files.open(source, "rb") as file:
         try:

@@ -35,21 +35,21 @@ class DetectorSuite:
 
     Every method that takes `features` also takes what else its detectors read: `logits=` where
     there is no head, a regressor's `variances=`, an ensemble's `members=` (members first), and
-    `views={name: [rows, width]}`. Without the views, the other detectors judge alone.
+    `views={name: [rows, width]}`. If the views are left out, only detectors without one are used.
 
     Args:
         detectors: Instances or names. By default, the set that measured best for the task and for
             whether there are labels and a head.
         alpha: The share of ID rows that `is_ood` may flag.
-        per_class: Let `alpha` hold within each predicted class, and not only over all rows.
-        confidence: Let `alpha` hold with this probability, and not only on average over the
+        per_class: Make `alpha` hold within each predicted class, and not only over all rows.
+        confidence: Make `alpha` hold with this probability, and not only on average over the
             calibration sets that might have been drawn.
-        task: How to read logits and labels.
+        task: The kind of model, which says how to read logits and labels.
         combiner: The rule that joins the detectors' scores, or its name.
 
     Attributes:
         profile: The credibility profile, where the suite was fitted on a model.
-        provenance: Which weights and layers it was fitted on, likewise.
+        provenance: Which weights and layers the suite was fitted on, or None without a model.
 
     Examples:
         >>> rows = torch.randn(1000, 8, generator=torch.Generator().manual_seed(0))
@@ -118,7 +118,7 @@ class DetectorSuite:
 
     @exact()
     def merge(self, other: "DetectorSuite") -> None:
-        """Add the rows that another suite with the same detectors has had through `update`."""
+        """Add the rows that another suite with the same detectors was given through `update`."""
         if other._reference is None:
             raise ValueError("`other` has no rows to merge. Merge after `update`, before `fit`.")
         theirs = deepcopy(other._reference)
@@ -140,7 +140,7 @@ class DetectorSuite:
 
         Args:
             features: `[rows, width]`, as they enter the model's head.
-            labels: Their classes, which may have gaps.
+            labels: The rows' classes, whose numbers need not be consecutive.
             head: The final `nn.Linear`, or its `(weight, bias)`.
             across_ranks: Fit on the rows of every `torch.distributed` rank. All must call this.
             outputs: `logits=`, `variances=`, `members=` or `views=`.
@@ -159,8 +159,8 @@ class DetectorSuite:
     ) -> Self:
         """Set p-values from ID rows that neither the model nor the suite was fitted on.
 
-        Any that are reference rows are left out. `labels` are only for detectors with
-        `fit_temperature=True`.
+        Rows that are also in the reference are left out. `labels` are needed only by detectors
+        with `fit_temperature=True`.
         """
         fit = self._fit_for(outputs)
         if fit.detectors.keys() != self.detectors.keys():
@@ -181,14 +181,14 @@ class DetectorSuite:
     def score(self, features: Array | None = None, **outputs: Any) -> dict[str, Tensor]:
         """One score a row from each detector, and `combined`. Higher is more OOD.
 
-        For segmentation each score is a map, and the other methods judge its mean.
+        For segmentation each score is a map, and the other methods use the map's mean.
         """
         return scores_of(self._fit_for(outputs), features, outputs)
 
     def p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
     ) -> Tensor:
-        """The conformal p-value of each row. An ID row's is at most `a` with probability `a`."""
+        """Each row's conformal p-value. An ID row's is at most `a` with probability at most `a`."""
         return p_values_of(self._fit_for(outputs), detector, features, outputs)[0]
 
     def p_value_of(
@@ -198,9 +198,9 @@ class DetectorSuite:
         views: bool = False,
         predicted: Array | None = None,
     ) -> Tensor:
-        """The p-values of what `score` gave, which saves scoring twice.
+        """The p-values of one detector's scores from `score`, which saves scoring twice.
 
-        Say `views=True` for scores that were made with the views, as the callback's are. With
+        Pass `views=True` for scores that were made with the views, as the callback's are. With
         `per_class`, pass each row's `predicted` class: the index of its largest logit.
         """
         classes = None if predicted is None else as_labels(predicted, "predicted", len(scores))
@@ -215,10 +215,10 @@ class DetectorSuite:
         fdr: float | None = None,
         **outputs: Any,
     ) -> Tensor:
-        """Which rows to flag, so that at most `alpha` of ID rows are: by default the suite's.
+        """Flag rows so that at most `alpha` of ID rows are flagged. By default it is the suite's.
 
-        With `fdr` in its place, at most that share of the flagged rows is ID, in expectation. Each
-        row's verdict then depends on the other rows of this call.
+        With `fdr` instead of `alpha`, at most that share of the flagged rows is ID, in expectation.
+        Each row's verdict then depends on the other rows of this call.
         """
         fit = self._fit_for(outputs)
         if fdr is None:
@@ -232,12 +232,12 @@ class DetectorSuite:
     def drift_p_value(
         self, features: Array | None = None, detector: str = COMBINED, **outputs: Any
     ) -> Tensor:
-        """One p-value for the claim that this set is distributed as the calibration rows are."""
+        """One p-value for the hypothesis that these rows are distributed as the calibration's."""
         fit = self._fit_for(outputs)
         return fit.drift_p_value(one_score_of(fit, detector, features, outputs), detector)
 
     def to(self, device: torch.device | str) -> Self:
-        """A suite on `device`. Like `Tensor.to`, it leaves this one where it is."""
+        """A copy of the suite on `device`. Like `Tensor.to`, it does not move the original."""
         return with_fit(self, fit_of(self).to(device))
 
     def save(self, path: storage.Path) -> None:
@@ -249,8 +249,8 @@ class DetectorSuite:
         """Read a saved suite onto the CPU. A file never runs or imports code.
 
         Args:
-            path: What `save` or the callback wrote.
-            detectors: The classes of any detectors or combiner of your own in it, or instances.
+            path: A file that `save` or the callback wrote.
+            detectors: Classes or instances of any detectors or combiner of your own in the file.
         """
         return from_tree(cls, storage.read(path), detectors)
 
@@ -266,7 +266,7 @@ class DetectorSuite:
         task, known = task_named(self.task), self._reference.names if self._reference else {}
         rows = as_rows(task, labels=labels, **in_order(given, known))
         rows = task.reference_rows(_identified(rows), None)
-        if last:  # No head can come later, so what a detector lacks shows before the work.
+        if last:  # No head can come later, so check the detectors' needs before the work.
             choose(self._recipe, rows, head is not None)
         reference = add_rows(self._reference, self._recipe, rows, head)
         reference.names = names_in(given) | known
@@ -274,7 +274,7 @@ class DetectorSuite:
 
 
 def _identified(rows: Rows) -> Rows:
-    """The reference takes only a sample of a map's pixels, by which it could not be known again."""
+    """Hash a dense task's rows now, as the reference keeps too few pixels to recognise them by."""
     return rows.replace(hashes=row_hashes(rows.first_column.float())) if rows.task.dense else rows
 
 
@@ -301,7 +301,7 @@ def input_columns(suite: DetectorSuite) -> list[str] | None:
 
 
 def wanted_names(suite: DetectorSuite) -> list[str]:
-    """Those of the detectors that the user chose. The default has none."""
+    """The names of the detectors that the user chose. Empty for the default."""
     return [each.name for each in suite._recipe.detectors or ()]
 
 

@@ -20,11 +20,11 @@ class Threshold(NamedTuple):
 
     @classmethod
     def of(cls, fit: Fit, alpha: float, confidence: float | None) -> Self:
-        """It raises if the calibration rows are so few that some rows could never be flagged."""
+        """The threshold for `alpha`. Raises if there are too few calibration rows to reach it."""
         require_fraction(alpha, "alpha", closed=False)
         sizes = calibration_sizes(fit)
-        # Rows that resemble their neighbours pin the rate down less, though its mean stays right.
-        # Copies of a row are more alike at a threshold than the drift test takes them to be.
+        # Correlated rows keep the mean false-alarm rate, but count as fewer for `confidence`.
+        # The factor 1.5 is for copies, which are more alike at a threshold than in the drift test.
         worth_one = 1.0 if confidence is None else 1.5 * fit.traits[COMBINED].dependence - 0.5
         if sizes.min() < (needed := math.ceil(worth_one * rows_needed(alpha, confidence))):
             raise ValueError(_too_few(sizes, needed, alpha, confidence))
@@ -37,7 +37,7 @@ class Threshold(NamedTuple):
 
 
 def require_classes(rows: Rows) -> None:
-    """For `per_class`."""
+    """Raise unless each row has one predicted class, as `per_class` needs."""
     if "logits" not in rows or not rows.task.softmax or rows.task.dense:
         raise ValueError(
             "`per_class` needs one predicted class for each row: a multiclass or binary model, "
@@ -46,7 +46,7 @@ def require_classes(rows: Rows) -> None:
 
 
 def calibration_sizes(fit: Fit) -> np.ndarray:
-    """How many rows each class's p-values rest on or, without `per_class`, all p-values."""
+    """The number of calibration rows behind the p-values: one count, or one for each class."""
     count, keys = len(fit.calibration_of(COMBINED)), fit.traits[COMBINED].by_class
     if keys is None:
         return np.array(count)

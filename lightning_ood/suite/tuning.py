@@ -23,24 +23,24 @@ from lightning_ood.suite.detect import Scores, detect, per_row
 from lightning_ood.suite.fit import Fallback, Fit
 
 LEAST_ROWS = 10
-"""Of outliers, and of ID rows."""
+"""The fewest outliers, and the fewest ID rows, that tuning takes."""
 
 MOST_ROWS = 1024
 _MOST_COLUMNS = 1024
 _FOLDS = 5
 
 _SHARE = 1 / 3
-"""The share of the outliers to come that is taken to be like the known ones."""
+"""The share of future outliers that is assumed to be like the known ones."""
 _POWER = 0.5
-"""Any other outlier's p-value is taken to have the density `_POWER * p ** (_POWER - 1)`."""
+"""Any other outlier's p-value is assumed to have the density `_POWER * p ** (_POWER - 1)`."""
 _LASSO, _RIDGE = 0.75, 1.0
 """The penalties on the sum of the weights, and on their squared distance from the untuned rule."""
 
 
 class Nearness(Detector):
-    """A soft maximum of a row's cosines with the known outliers, where ID rows are white.
+    """A soft maximum of a row's cosines with the known outliers, after whitening by the ID rows.
 
-    It sees only which way a row lies from the ID rows. The other detectors see how far.
+    It sees only in which direction a row lies from the ID rows. The other detectors see how far.
     """
 
     def learn(self, inside: Tensor, outliers: Tensor) -> Self:
@@ -51,7 +51,7 @@ class Nearness(Detector):
         shrinkage = width / (width + count)
         self.whitening = whiten(points.T @ points / count, shrinkage=shrinkage).matrix.to(inside)
         directions = self._direction(outliers)
-        # Cosines shrink with the width, so they are counted in their deviation over ID rows.
+        # Cosines shrink with the width, so divide them by their standard deviation on ID rows.
         spread = inner(self._direction(inside), directions).std().clamp_min(1e-3)
         self.directions = directions / spread
         return self
@@ -72,18 +72,18 @@ class Tuned(Combiner):
     """The odds that a row is an outlier, either like the known ones or of any other kind.
 
     The first odds are a logistic regression over all the evidence. The second come from the untuned
-    rule alone. They are added, so what that rule finds rare stays rare whatever was learned.
+    rule alone. They are added, so a row that the untuned rule finds rare still scores high.
 
     Attributes:
-        untuned: The fitted rule that it starts from, whose other scores it passes on.
-        weights: Of the evidence of each detector that counts, and of the untuned `combined`.
+        untuned: The fitted rule that tuning starts from. Its further scores are passed on.
+        weights: The weight on the evidence of each detector used, and of the untuned `combined`.
     """
 
     untuned: Combiner
     weights: dict[str, float]
 
     def learn(self, untuned: Combiner, inside: Scores, outliers: Scores, names: list[str]) -> Self:
-        """`names` are the detectors that may get a weight of their own."""
+        """Fit the regression. `names` are the detectors that may get a weight of their own."""
         self.untuned, self.weights = untuned, dict.fromkeys([COMBINED, *names], 0.0)
         inside, outliers = inside | untuned(inside), outliers | untuned(outliers)
         self._rank_among(inside)
@@ -95,7 +95,7 @@ class Tuned(Combiner):
         return self
 
     def fit(self, detectors: Sequence[Detector], scores: Tensor) -> None:
-        """After a change of the scores' scales, or the loss of a view. The weights stay."""
+        """Refit after the scores' scales have changed or a view was lost, keeping the weights."""
         named = dict(zip(self.names, scores, strict=True))
         own = [each for each in detectors if each.name in self.untuned.names]
         self.untuned = fit_combiner(self.untuned, own or detectors, named, scores.device)
@@ -131,12 +131,12 @@ class Tuned(Combiner):
 
 @exact()
 def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
-    """With a `Nearness` for the features and each view, and rules that have learned from the rows.
+    """The fit with a `Nearness` added for the features and each view, and `Tuned` combiners.
 
     Args:
-        fit: Not yet calibrated.
-        inside: ID rows that it was not fitted on, and will not be calibrated on.
-        outliers: In any order. Repeats count once.
+        fit: A fit that is not yet calibrated.
+        inside: ID rows that the fit has not seen, and will not be calibrated on.
+        outliers: The known outliers, in any order. Repeats count once.
     """
     dense = fit.example.task.dense
     if dense and not fit.example.views:
@@ -183,7 +183,7 @@ def tune(fit: Fit, inside: Rows, outliers: Rows) -> Fit:
 
 
 def untuned(fit: Fit) -> Fit:
-    """As it was before any `tune`, and no longer calibrated."""
+    """The fit as it was before any `tune`, and no longer calibrated."""
 
     def plain(rule: Combiner) -> Combiner:
         return rule.untuned if isinstance(rule, Tuned) else rule
@@ -198,7 +198,7 @@ def untuned(fit: Fit) -> Fit:
 
 
 def _distinct(rows: Rows) -> Rows:
-    """Sorted by value, so that their order has no say, and evenly thinned if there are many."""
+    """The distinct rows, sorted so that their order is irrelevant, and thinned to `MOST_ROWS`."""
     rows = rows.outputs()
     columns = rows.views if rows.task.dense else rows.columns
     values = torch.cat([column.flatten(1).double() for column in columns.values()], 1)
@@ -208,7 +208,7 @@ def _distinct(rows: Rows) -> Rows:
 
 
 def _scored(fit: Fit, rows: Rows) -> tuple[Rows, Scores]:
-    """Less the rows that could not be scored. They are flagged anyway, so teach nothing."""
+    """The rows with finite scores, and those scores. Other rows are flagged even untuned."""
     rows = rows.to(fit.device, fit.example.dtype)
     scores = per_row(detect(fit.detectors.values(), rows, fit.head, fit.example, checked=False))
     sizes = [length(view) for view in rows.views.values()]
@@ -218,7 +218,7 @@ def _scored(fit: Fit, rows: Rows) -> tuple[Rows, Scores]:
 
 
 def _cross_fitted(inside: Tensor, outliers: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's `Nearness`, as learned without that row. An outlier is always near to itself."""
+    """Each row's `Nearness` as learned without its fold, since an outlier is near to itself."""
     both = inside, outliers
     scores = inside.new_empty(len(inside)), outliers.new_empty(len(outliers))
     for fold in range(_FOLDS):
@@ -233,12 +233,12 @@ def _cross_fitted(inside: Tensor, outliers: Tensor) -> tuple[Tensor, Tensor]:
 def _regression(inside: Tensor, outliers: Tensor) -> tuple[list[float], float]:
     """The weights, none negative, and the bias of a logistic regression on `[scores, rows]`.
 
-    Both sides count alike, so it gives the log of a likelihood ratio. The penalties draw it to the
-    untuned rule, which is the first score. Any other stays at 0 unless the rows clearly favour it.
+    ID rows and outliers have equal total weight, so it gives a log likelihood ratio. The penalties
+    pull it to the untuned rule, the first score. Other weights stay at 0 unless clearly useful.
     """
     inside, outliers = inside.cpu(), outliers.cpu()
     rows = 1 / (1 / inside.shape[1] + 1 / outliers.shape[1])
-    lasso = _LASSO * math.sqrt(rows)  # What chance alone gains from a weight grows as this root.
+    lasso = _LASSO * math.sqrt(rows)  # A weight's gain by chance grows as this square root.
     start = inside.new_tensor([1 - _POWER, *[0] * (len(inside) - 1), math.log(_POWER)])
 
     def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
