@@ -1,5 +1,8 @@
-"""Every private name of torch and Lightning that the package reads. Check it when they upgrade."""
+"""Every private name of torch and Lightning that the package reads, and every way in which their
+supported versions differ. Check it when they upgrade.
+"""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -30,9 +33,44 @@ def is_compiled(model: nn.Module) -> bool:
     return any(getattr(part, mark, None) is not None for part in model.modules() for mark in marks)
 
 
+TRACES_MODULES = torch.__version__ >= "2.11"
+"""Whether `nonstrict_trace` takes a module as an argument."""
+
+
 def traced_as_in_export(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` runs it to find its graph, and does not read its code. Public from 2.14."""
-    return torch._dynamo.nonstrict_trace(function)
+    if TRACES_MODULES:
+        return torch._dynamo.nonstrict_trace(function)
+    # Under `fullgraph=True`, torch's error quotes this line with its comment.
+    return torch.compiler.disable(function)  # Export needs torch 2.10, and one graph 2.11.
+
+
+is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+"""torch 2.6 cannot tell exporting from compiling."""
+
+
+EXPORTS = torch.__version__ >= "2.10"
+"""Earlier exporters fail on most guards, or fall back on a trace that fixes the batch size."""
+
+
+def require_exportable() -> None:
+    if not EXPORTS and (is_exporting() or torch.jit.is_tracing()):
+        raise RuntimeError("Exporting a guard needs torch 2.10 or later.")
+
+
+def precision_backends() -> tuple[Any, ...]:
+    """Those with an `fp32_precision`. Before torch 2.9, one setting serves for all."""
+    onednn: Any = torch.backends.mkldnn
+    has_own = hasattr(onednn, "matmul")
+    return (torch.backends.cuda.matmul, onednn.matmul, onednn.conv) if has_own else ()
+
+
+LOADS_SAFELY = torch.__version__ >= "2.10"
+"""Before that, a crafted file can corrupt memory despite `weights_only` (CVE-2026-24747)."""
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    return keyword in inspect.signature(function).parameters
 
 
 def own_batch_sampler(batch_sampler: Any) -> Any:
@@ -87,6 +125,10 @@ def innermost(tensor: Any) -> Tensor:
     """The plain tensor inside a DTensor, or inside the result of an exchange that is under way."""
     tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return tensor.elem if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+KNOWS_DTENSORS = torch.__version__ >= "2.7"
+"""Before that, nothing marks a tensor-parallel layer, so a part could be scored as the whole."""
 
 
 def is_styled(module: nn.Module) -> bool:

@@ -4,7 +4,6 @@ import io
 import pickle
 import posixpath
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
@@ -16,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_ood import distributed
-from lightning_ood.private import plain_name
+from lightning_ood.private import LOADS_SAFELY, plain_name, takes
 from lightning_ood.setbacks import forgiving
 from lightning_ood.suite import storage
 
@@ -55,8 +54,26 @@ def weights_in(content: Mapping[str, Any]) -> dict[str, Tensor]:
     return {plain_name(name): each for name, each in values if isinstance(each, Tensor)}
 
 
-def weights_at(path: str, max_download: float = float("inf")) -> Mapping[str, Tensor]:
+def weights_through(plugin: Any, path: str, is_own: bool) -> Mapping[str, Tensor]:
+    """By Lightning's `CheckpointIO`. Only a file that this run wrote may build objects."""
+    load = plugin.load_checkpoint
+    with suppress(pickle.UnpicklingError):
+        if takes(load, "weights_only") and (is_own or LOADS_SAFELY):
+            return weights_in(load(path, weights_only=not is_own))
+        if is_own:  # Before Lightning 2.6, a plugin builds whatever a file names.
+            return weights_in(load(path))
+    return weights_at(path, is_own=is_own)
+
+
+def weights_at(
+    path: str, max_download: float = float("inf"), is_own: bool = False
+) -> Mapping[str, Tensor]:
     """Of a file, or of the folder that a sharded strategy saves. A local one is read as needed."""
+    if not (is_own or LOADS_SAFELY):
+        raise RuntimeError(
+            "Reading another run's checkpoint needs torch 2.10 or later, as a crafted file can "
+            "attack an earlier one."
+        )
     files, inner = url_to_fs(path)
     if not files.isdir(inner):
         return weights_in(without_objects(path, max_download))
@@ -106,7 +123,7 @@ class _Distributed(_OnDemand):
         with open(posixpath.join(folder, ".metadata"), "rb") as file:
             self._metadata = _MetadataUnpickler(file).load()
         self._reader = FileSystemReader(folder)
-        vars(self._reader)["read_metadata"] = lambda *_, **__: self._metadata
+        self._reader.set_up_storage_reader(self._metadata, True)
         self._names = {
             plain_name(key.partition(".")[2]): key
             for key, entry in self._metadata.state_dict_metadata.items()
@@ -114,13 +131,14 @@ class _Distributed(_OnDemand):
         }
 
     def __getitem__(self, name: str) -> Tensor:
-        from torch.distributed.checkpoint import load
+        from torch.distributed.checkpoint import DefaultLoadPlanner
 
         entry = self._metadata.state_dict_metadata[key := self._names[name]]
         wanted = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            load(wanted, storage_reader=self._reader, no_dist=True)
+        # torch's `load` would unpickle the metadata itself, and before 2.7 wait for other ranks.
+        planner = DefaultLoadPlanner()
+        planner.set_up_planner(wanted, self._metadata, True)
+        self._reader.read_data(planner.create_local_plan(), planner).wait()
         return wanted[key]
 
 

@@ -4,11 +4,12 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_ood.private import precision_backends
 
 TILE = 2**22
 """Elements in one tile of intermediate results."""
@@ -39,10 +40,9 @@ class SharedSetting:
 @SharedSetting
 @contextmanager
 def _ieee_products() -> Iterator[None]:
-    onednn: Any = torch.backends.mkldnn
-    backends = torch.backends.cuda.matmul, onednn.matmul, onednn.conv
+    backends = precision_backends()
     precisions = [backend.fp32_precision for backend in backends]
-    if set(precisions) <= {"none", "ieee"}:
+    if backends and set(precisions) <= {"none", "ieee"}:
         yield
         return
     for backend in backends:

@@ -47,11 +47,13 @@ class Shards:
             each for each in modules if is_a(each, "FullyShardedDataParallel")
         ]
         self._units: list[Any] = [each for each in modules if is_a(each, "FSDPModule")]
+        spread: list[Any] = [each for each in outer.parameters() if is_dtensor(each)]
+        if (spread or self._units) and not private.KNOWS_DTENSORS:
+            raise ValueError("FSDP2 and tensor parallelism need torch 2.7 or later. Or use FSDP1.")
         self._slices = {k: v for each in self._wrappers for k, v in private.slices(each).items()}
         self.reshard()
         self._places = [(module, name) for module in modules for name in _own_names(module)]
         self._numbers = {place: number for number, place in enumerate(self._places)}
-        spread: list[Any] = [each for each in outer.parameters() if is_dtensor(each)]
         meshes = [each.device_mesh for each in spread]
         rows = self._data_parallel(meshes) if mesh is None else mesh["data_parallel"]
         replicas = rows if isinstance(rows, int) else rows.size()

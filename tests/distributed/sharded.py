@@ -26,6 +26,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ood import GuardedModel, OODCallback
+from lightning_ood.private import KNOWS_DTENSORS
 from tests import support
 from tests.support import CHECKED, FAR, TEST, TRAIN, VAL, Steps, loader
 
@@ -53,7 +54,8 @@ def parallelised(net, mesh):
             "1.2": RowwiseParallel(input_layouts=Shard(-1)),
             "3": ColwiseParallel(output_layouts=Replicate()),
         }
-        parallelize_module(net, mesh["tensor_parallel"], plan)
+        for name, style in plan.items():  # torch 2.6 misreads a plan with nested names.
+            parallelize_module(net.get_submodule(name), mesh["tensor_parallel"], style)
     for part in (net[0], net[1], net) if mesh["data_parallel"].size() > 1 else ():
         fully_shard(part, mesh=mesh["data_parallel"])
     return net
@@ -322,6 +324,13 @@ def plain_torch(form):
     return guarded(model, loader(*TRAIN), loader(*VAL), loader(*TEST))
 
 
+def too_old(form):
+    try:
+        evaluate(form)
+    except ValueError as error:
+        return str(error)
+
+
 VIEWS = ["input", "net.0.1", "net.1.1", "net.1"]
 EXACT = {
     "uneven": lambda form: evaluate(form, detectors=None),
@@ -358,6 +367,10 @@ if os.environ.get("ALL_SHARDED_SCENARIOS"):  # They take over twice as long.
     for form in ("tensor", "both"):
         PLAN[form].remove("dropout")
     PLAN["fsdp1"].remove("inference_mode")
+RUN = PLAN
+if not KNOWS_DTENSORS:
+    OTHERS["too_old"] = too_old
+    RUN = {"fsdp1": PLAN["fsdp1"], "fsdp2": {"too_old"}, "tensor": {"too_old"}, "both": set()}
 
 
 def run(rank, world, port, forms):
@@ -367,7 +380,7 @@ def run(rank, world, port, forms):
     os.environ.update({name: str(value) for name, value in place.items()})
     for form in (Form(name, rank, world) for name in forms):
         found = {}
-        for name in (each for each in EXACT | OTHERS if each in PLAN[form.name]):
+        for name in (each for each in EXACT | OTHERS if each in RUN[form.name]):
             try:
                 found[name] = (EXACT | OTHERS)[name](form)
             except Exception:  # Errors reach every rank, so the next scenario starts in step.
@@ -386,4 +399,5 @@ if __name__ == "__main__":
     gc.freeze()
     for world, forms in ((2, ["fsdp2", "fsdp1", "tensor"]), (4, ["both"])):
         arguments = world, support.free_port(), forms
-        torch.multiprocessing.start_processes(run, arguments, world, start_method="fork")
+        if any(RUN[form] for form in forms):
+            torch.multiprocessing.start_processes(run, arguments, world, start_method="fork")

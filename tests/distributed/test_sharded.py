@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from lightning_ood import DetectorSuite, GuardedModel
-from tests.distributed.sharded import EXACT, OTHERS, PLAN, Form, Module, evaluate
+from lightning_ood.private import KNOWS_DTENSORS
+from tests.distributed.sharded import EXACT, OTHERS, PLAN, RUN, Form, Module, evaluate
 from tests.support import FAR, TEST, VAL, finished, loader, python
 
 # One worker takes them all, since they share the launch.
@@ -28,6 +29,8 @@ def launched():
 
 def found_in(form, name):
     """What each rank found in one scenario."""
+    if name not in RUN[form]:
+        pytest.skip("FSDP2 and tensor parallelism need torch 2.7")
     if isinstance(launched(), Exception):
         raise launched()
     found = [results[name] for results in launched()[form]]
@@ -106,6 +109,13 @@ def test_training_is_unchanged_and_its_fits_serve_the_plain_model(form, name):
 def test_an_error_on_one_rank_reaches_all_even_from_inside_a_forward_pass(form, name):
     for messages in found_in(form, name):
         assert ["only here" in message for message in messages] == [True] * 3
+
+
+@pytest.mark.skipif(KNOWS_DTENSORS, reason="this torch is new enough")
+@pytest.mark.parametrize("form", ["fsdp2", "tensor"])
+def test_an_old_torch_is_refused(form):
+    for message in found_in(form, "too_old"):
+        assert "need torch 2.7" in message
 
 
 REFUSALS = {

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import onnxruntime
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 from lightning_ood import GuardedModel
 from lightning_ood.detectors import CATALOGUE
+from lightning_ood.private import EXPORTS, TRACES_MODULES
 from tests.serving.guards import (
     KINDS,
     assert_same_verdicts,
@@ -92,6 +94,31 @@ def test_a_compiled_graph_serves_only_its_own_suite_and_alpha():
         compiled = torch.compile(first, fullgraph=True, backend="aot_eager")
         first.alpha = 0.5
         assert compiled(x).is_ood.equal(first(x).p_value <= 0.5)
+
+
+@pytest.mark.skipif(TRACES_MODULES, reason="this torch compiles a guard as one graph")
+def test_an_old_torch_leaves_the_guard_out_of_its_graph():
+    guard, inputs = guard_of("mlp")
+    x = inputs(20)
+    with pytest.raises(RuntimeError, match=r"one graph 2\.11"):
+        torch.compile(guard, fullgraph=True, backend="aot_eager")(*x)
+    assert_same_verdicts(torch.compile(guard, backend="aot_eager")(*x), guard(*x))
+
+
+@pytest.mark.skipif(EXPORTS, reason="this torch exports a guard")
+@pytest.mark.parametrize(
+    "export",
+    [
+        torch.export.export,
+        partial(torch.export.export, strict=False),
+        partial(torch.onnx.export, f="guard.onnx", dynamo=True),
+        partial(torch.onnx.export, f="guard.onnx", dynamo=False),
+    ],
+)
+def test_an_old_torch_refuses_to_export(export):
+    guard, inputs = guard_of("mlp")
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.10"):
+        export(guard, inputs(4))
 
 
 def test_an_exported_file_loads_without_this_library():
