@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -249,13 +248,10 @@ class Training(Stage):
             send_fit(self.trainer, suite, self.state.name, checkpoint)
 
     def _saved_weights(self, path: str) -> Mapping[str, Tensor]:
-        strategy = self.trainer.strategy
-        if not self.engine.runtime.shards and not is_a(strategy, "DeepSpeedStrategy"):
-            # Hyperparameters may be any objects. Unpickle those only from this run's files.
-            with suppress(UnpicklingError):
-                load = strategy.checkpoint_io.load_checkpoint
-                return checkpoints.weights_in(load(path, weights_only=path in self._inherited))
-        return checkpoints.weights_at(path)
+        strategy, is_own = self.trainer.strategy, path not in self._inherited
+        if self.engine.runtime.shards or is_a(strategy, "DeepSpeedStrategy"):
+            return checkpoints.weights_at(path, is_own=is_own)
+        return checkpoints.weights_through(strategy.checkpoint_io, path, is_own)
 
     def _evaluate(self, fitted: Fitted) -> Report:
         """Report on the validation loaders (or else the calibration data) and the OOD sets."""

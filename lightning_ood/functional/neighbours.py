@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_ood.functional.numerics import inner, squared_length, tiles
+from lightning_ood.private import is_exporting
 
 # Just under the size at which glibc maps fresh pages for each tile, which would double the time.
 _TILE = 8_000_000
@@ -58,7 +59,7 @@ class Index(NamedTuple):
         """Each query's `k` largest values in falling order, and the positions of their points."""
         k = min(k, len(self.points))
         # The number of survivors depends on the data, which would force a GPU sync or break export.
-        prunes = bool(self.sketch) and queries.is_cpu and not torch.compiler.is_exporting()
+        prunes = bool(self.sketch) and queries.is_cpu and not is_exporting()
         prunes = prunes and queries.shape[0] * self.points.numel() > _LEAST_PRUNED
         found = []
         for tile in tiles(queries.shape[0], len(self.points), _TILE):

@@ -10,6 +10,7 @@ from torch.nn.functional import avg_pool2d, one_hot, pad
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lightning_ood.model.batches import first_tensor
+from lightning_ood.private import is_exporting
 
 _ORDERS = 3
 _BANDS = 16
@@ -93,11 +94,7 @@ def perplexity(logits: Tensor, ids: Tensor, real: Tensor) -> Tensor:
 def channel_means(maps: Tensor, axis: int) -> Tensor:
     """Each channel's mean in batch-first maps. It avoids a reshape, which ONNX would copy."""
     is_plain = (maps.ndim, axis, maps.dtype) == (4, 1, torch.float32)
-    if (
-        torch.compiler.is_exporting()
-        and is_plain
-        and all(isinstance(n, int) for n in maps.shape[2:])
-    ):
+    if is_exporting() and is_plain and all(isinstance(n, int) for n in maps.shape[2:]):
         # ONNX Runtime can pool in its convolutions' blocked layout, but must convert it for a mean.
         return avg_pool2d(maps, maps.shape[2:]).flatten(1)
     positions = [each for each in range(1, maps.ndim) if each != axis % maps.ndim]

@@ -40,7 +40,13 @@ from lightning_ood.model.hints import Hints
 from lightning_ood.model.hooks import uncompiled
 from lightning_ood.model.layout import Layout, Pool
 from lightning_ood.model.weights import weights
-from lightning_ood.private import changes_to, is_compiled, traced_as_in_export
+from lightning_ood.private import (
+    changes_to,
+    is_compiled,
+    is_exporting,
+    require_exportable,
+    traced_as_in_export,
+)
 from lightning_ood.report import Report
 from lightning_ood.rows import ID, Rows
 from lightning_ood.serving.adoption import adopted, reader_for
@@ -229,10 +235,11 @@ class GuardedModel(nn.Module):
             wrap = torch.compiler.disable if self._has_probes else traced_as_in_export
             inputs = self._graph_inputs
             return Guarded(*wrap(_in_graph)(self, inputs, inputs.mark, args, kwargs))
+        require_exportable()
         output, rows = self._read(self._as_tensor(args), kwargs)
         judged: Any = output, *self._judge(rows)[1:]
         # An exported file that named our tuple could not be loaded without this library.
-        return judged if torch.compiler.is_exporting() else Guarded(*judged)
+        return judged if is_exporting() else Guarded(*judged)
 
     @torch.no_grad()
     def explain(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ood import DetectorSuite, OODCallback
+from lightning_ood.private import takes
 from tests.callback.checkpointing import earliest
 from tests.support import (
     CHECKED,
@@ -23,10 +25,12 @@ from tests.support import (
     trainer,
 )
 
+TRUSTING = {"weights_only": False} if takes(Trainer.test, "weights_only") else {}
+
 
 def assert_finds_a_fit(path=None, model=None, **options):
     ood, model = OODCallback(**options), model or Model()
-    trainer(ood).test(model, loader(*TEST), ckpt_path=path, verbose=False, weights_only=False)
+    trainer(ood).test(model, loader(*TEST), ckpt_path=path, verbose=False, **TRUSTING)
     assert_scores_match(ood.scores["id"], model, TEST[0])
 
 
@@ -114,7 +118,7 @@ def test_an_inherited_best_checkpoint_with_objects_gets_its_fit():
     fitter, _ = fit(best := earliest(dirpath="run"), model=WithObjects())
     fitter.save_checkpoint("resume.ckpt")
     trainer(OODCallback(CHECKED), earliest(dirpath="run"), max_epochs=3).fit(
-        Model(), loader(*TRAIN), loader(*VAL), ckpt_path="resume.ckpt", weights_only=False
+        Model(), loader(*TRAIN), loader(*VAL), ckpt_path="resume.ckpt", **TRUSTING
     )
     assert_finds_a_fit(best.best_model_path)
 

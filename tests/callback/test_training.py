@@ -9,10 +9,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import (
-    EMAWeightAveraging,
-    StochasticWeightAveraging,
-)
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 
 from lightning_ood import OODCallback
@@ -34,9 +31,12 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize(
-    "averaging", [lambda: EMAWeightAveraging(decay=0.8), lambda: StochasticWeightAveraging(0.05, 2)]
-)
+def moving_average():
+    pytest.importorskip("lightning", "2.6", reason="`EMAWeightAveraging` needs Lightning 2.6")
+    return L.pytorch.callbacks.EMAWeightAveraging(decay=0.8)
+
+
+@pytest.mark.parametrize("averaging", [moving_average, lambda: StochasticWeightAveraging(0.05, 2)])
 @pytest.mark.parametrize("order", [1, -1])
 def test_averaged_weights_in_either_order(averaging, order):
     class Check(Model):

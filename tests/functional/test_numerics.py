@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from lightning_ood.functional.numerics import exact, inner
+from lightning_ood.private import precision_backends
 
 
 @pytest.mark.parametrize(
@@ -17,10 +18,10 @@ def test_inner_is_a_matrix_product_on_every_route(shape):
 @pytest.fixture
 def backends():
     """Those that `exact` sets, with torch's defaults restored afterwards."""
-    own = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv
+    own = precision_backends()
     yield own
     torch.set_float32_matmul_precision("highest")
-    for backend in (torch.backends, *own):
+    for backend in (torch.backends, *own) if own else ():
         backend.fp32_precision = "none"
 
 
@@ -35,6 +36,7 @@ def test_exact_keeps_both_of_torchs_interfaces_readable(backends, precision):
     assert [backend.fp32_precision for backend in backends] == before
 
 
+@pytest.mark.skipif(not precision_backends(), reason="`fp32_precision` needs torch 2.9")
 def test_exact_leaves_an_inherited_precision_inherited(backends):
     torch.backends.fp32_precision = "tf32"
     with exact():

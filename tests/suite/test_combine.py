@@ -90,7 +90,7 @@ def test_novelty_is_fishers_method_and_combined_sums_the_rarities():
     rows = np.random.default_rng(0).normal(size=(200, 3)).clip(-1.2, 1.2)
     found = evidence([{}, {}, SHIFTING | {"influence": 0.25}], rows)
     p = stats.norm.sf(rows)
-    novelty = stats.combine_pvalues(p[:, :2], axis=1).pvalue
+    novelty = [stats.combine_pvalues(row[:2]).pvalue for row in p]
     np.testing.assert_allclose(found["novelty"], -np.log(novelty), atol=0.3)
     np.testing.assert_allclose(found["shift"], -np.log(p[:, 2]), atol=0.2)
     rarities = 0.8 * found["novelty"].exp() + 0.2 * found["shift"].exp()
