@@ -25,6 +25,7 @@ nav:
       - Research: guides/research.md
   - Reference:
       - callback.md
+      - results.md
       - models.md
       - default.md
       - guard.md

@@ -30,7 +30,7 @@ S = TypeVar("S", bound=Statistic)
 _alone = ContextVar("alone", default=False)
 _group: ContextVar[Any] = ContextVar("group", default=None)
 lockstep: ContextVar["Lockstep | None"] = ContextVar("lockstep", default=None)
-"""That which holds now, for a sharded model."""
+"""The lockstep that is in force, while a sharded model is being worked on."""
 
 
 class AbandonedError(RuntimeError):
@@ -58,14 +58,14 @@ def among(group: Any) -> AbstractContextManager[None]:
 
 
 def meet(failed: bool = False) -> None:
-    """Before any exchange. In lockstep, other ranks may still need this one's shards."""
+    """Call before any exchange. In lockstep it serves other ranks' passes until all arrive."""
     if (held := lockstep.get()) is not None:
         held.wait(failed)
 
 
 @contextmanager
 def everyone() -> Iterator[None]:
-    """Count tensor-parallel ranks too, for exchanges at which all ranks are known to have met."""
+    """Include the tensor-parallel ranks in exchanges. All ranks must already have met."""
     if lockstep.get() is None:
         yield
         return
@@ -89,7 +89,7 @@ def rank() -> int:
 
 
 def _wire() -> str:
-    """Where exchanged tensors lie, as torch chooses for objects. NCCL takes the current GPU."""
+    """The device for exchanged tensors: the CPU if the backend has it, else the current GPU."""
     devices = [each.split(":")[0] for each in dist.get_backend_config(_group.get()).split(",")]
     return "cpu" if "cpu" in devices else devices[0]
 
@@ -132,7 +132,7 @@ def from_rank(value: T, source: int = 0) -> T:
 
 
 def tensor_from_first(tensor: Tensor | None) -> Tensor:
-    """Rank 0's, on the CPU, without the copies that pickling would make."""
+    """Rank 0's tensor on every rank's CPU, without the copies that pickling would make."""
     is_plain = tensor is not None and tensor.layout == torch.strided and not tensor.is_quantized
     told: Any = from_rank(
         (tensor.shape, tensor.dtype) if tensor is not None and is_plain else tensor
@@ -145,7 +145,7 @@ def tensor_from_first(tensor: Tensor | None) -> Tensor:
             return tensor
         box = torch.empty(shape, dtype=dtype) if tensor is None else tensor.detach()
         box = box.to(_wire()).contiguous()
-        if box.numel():  # Backends know few types.
+        if box.numel():  # Send bytes, as backends support few dtypes.
             dist.broadcast(box.view(-1).view(torch.uint8), group=_group.get(), group_src=0)
     return box.cpu()
 
@@ -181,7 +181,7 @@ def reduced(value: T, join: Callable[[Any, Any], Any], device: torch.device | st
                     value = (
                         moved(part, device) if value is None else join(value, moved(part, device))
                     )
-                del part  # Before the next one arrives.
+                del part  # Free it before the next one arrives.
             message = _packed(value)
         finally:  # Even after an error, the children wait to send and the parent to receive.
             deque(parts, maxlen=0)
@@ -205,7 +205,7 @@ def _neighbours(order: list[int], own: int) -> tuple[int | None, list[int]]:
 
 
 def _packed(value: Any) -> Tensor:
-    """`send_object_list` would hold further copies, and leave the peer waiting if it failed."""
+    """Pickle to bytes. `send_object_list` makes more copies, and hangs the peer if it fails."""
     pickle.dump(moved(value, "cpu"), buffer := io.BytesIO())
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
@@ -235,7 +235,7 @@ def _exchange(way: Callable[..., Any], tensor: Tensor, peer: int) -> Tensor:
 
 
 def merged(statistic: S | None, device: torch.device) -> S | None:
-    """All ranks' statistics as one. A rank without rows passes None. The given one is used up."""
+    """All ranks' statistics as one. A rank without rows passes None. Its argument is changed."""
 
     def merge(total: S, part: S) -> S:
         total.merge(part)
@@ -258,7 +258,7 @@ def together() -> Iterator[None]:
 
 
 def shared_error(failure: Exception | None) -> Exception | None:
-    """This rank's error or else the first rank's that has one. All must have met."""
+    """This rank's error, or else that of the first rank to fail. All ranks must have met."""
     failure = None if isinstance(failure, AbandonedError) else failure
     with everyone():
         if (source := least(world_size() if failure is None else rank())) == world_size():

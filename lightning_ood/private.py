@@ -14,7 +14,7 @@ _WRAPPED = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
 def changes_to(tensor: Tensor) -> int:
-    """How often it has been changed in place."""
+    """How often the tensor has been changed in place."""
     return tensor._version
 
 
@@ -24,7 +24,7 @@ def is_saved_in(module: nn.Module, name: str) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """Without the levels that `torch.compile`, FSDP1 and activation checkpointing insert."""
+    """A dotted name without the levels that compiling, FSDP1 and checkpointing insert."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
@@ -38,7 +38,7 @@ TRACES_MODULES = torch.__version__ >= "2.11"
 
 
 def traced_as_in_export(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` runs it to find its graph, and does not read its code. Public from 2.14."""
+    """Have `torch.compile` trace the function by running it, and not by reading its code."""
     if TRACES_MODULES:
         return torch._dynamo.nonstrict_trace(function)
     # Under `fullgraph=True`, torch's error quotes this line with its comment.
@@ -59,14 +59,14 @@ def require_exportable() -> None:
 
 
 def precision_backends() -> tuple[Any, ...]:
-    """Those with an `fp32_precision`. Before torch 2.9, one setting serves for all."""
+    """The backends that have an `fp32_precision`. Before torch 2.9 there are none."""
     onednn: Any = torch.backends.mkldnn
     has_own = hasattr(onednn, "matmul")
     return (torch.backends.cuda.matmul, onednn.matmul, onednn.conv) if has_own else ()
 
 
 LOADS_SAFELY = torch.__version__ >= "2.10"
-"""Before that, a crafted file can corrupt memory despite `weights_only` (CVE-2026-24747)."""
+"""Before torch 2.10, a crafted file can corrupt memory despite `weights_only` (CVE-2026-24747)."""
 
 
 def takes(function: Callable[..., Any], keyword: str) -> bool:
@@ -74,22 +74,22 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
 
 
 def own_batch_sampler(batch_sampler: Any) -> Any:
-    """The user's, from under the wrapper of `trainer.predict`."""
+    """The user's batch sampler, which `trainer.predict` wraps."""
     return getattr(batch_sampler, "_batch_sampler", batch_sampler)
 
 
 def own_sampler(sampler: Any) -> Any:
-    """The user's, from under Lightning's wrapper for several ranks."""
+    """The user's sampler, which Lightning wraps when there are several ranks."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
 
 
 def own_loader(loader: Any) -> Any:
-    """The user's, from under Fabric's wrapper."""
+    """The user's loader, which Fabric wraps."""
     return loader._dataloader if type(loader).__name__ == "_FabricDataLoader" else loader
 
 
 def fabric_strategy(model: nn.Module) -> Any:
-    """That of a module that Fabric has set up, and otherwise None."""
+    """The strategy of a module that Fabric has set up, or None for any other module."""
     wrapper: Any = model
     return wrapper._strategy if type(model).__name__ == "_FabricModule" else None
 
@@ -98,14 +98,19 @@ RESULTS_PRINTER = "_print_results"
 """The method of an evaluation loop that takes its results and prints them as a table."""
 
 
+def stores_checkpoints(logger: Any) -> bool:
+    """Whether an MLflow or W&B logger was given `log_model`."""
+    return bool(getattr(logger, "_log_model", False))
+
+
 def checkpoint_of(trainer: Any) -> dict[str, Any]:
-    """What `save_checkpoint` saves. That would leave the other ranks waiting if rank 0 failed."""
+    """The content of a checkpoint. `save_checkpoint` itself would hang if rank 0 failed."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 @contextmanager
 def signal_handlers_of(trainer: Any) -> Iterator[None]:
-    """The handlers of training, which Lightning removes before `on_fit_end`."""
+    """Reinstall the Trainer's signal handlers, which it removes before `on_fit_end`."""
     trainer._signal_connector.register_signal_handlers()
     try:
         yield
@@ -117,7 +122,7 @@ def signal_handlers_of(trainer: Any) -> Iterator[None]:
 
 
 def is_dtensor(value: Any) -> bool:
-    """By name, as the class is slow to import."""
+    """It checks the class's name, as the class is slow to import."""
     return type(value).__name__ == "DTensor"
 
 
@@ -128,11 +133,11 @@ def innermost(tensor: Any) -> Tensor:
 
 
 KNOWS_DTENSORS = torch.__version__ >= "2.7"
-"""Before that, nothing marks a tensor-parallel layer, so a part could be scored as the whole."""
+"""Before torch 2.7 nothing marks a tensor-parallel layer, so a part could pass for the whole."""
 
 
 def is_styled(module: nn.Module) -> bool:
-    """Whether `parallelize_module` has distributed it."""
+    """Whether `parallelize_module` has distributed the module."""
     return "_distribute_module_applied" in vars(module)
 
 
@@ -145,14 +150,14 @@ class Slice(NamedTuple):
     flat: Any
     within: slice
     group: Any
-    """None if every rank has all of it."""
+    """The process group that shares the parameter, or None if every rank has all of it."""
 
     def local(self) -> Tensor:
         return getattr(self.flat, "_local_shard", self.flat).data[self.within]
 
 
 def slices(wrapper: Any) -> dict[tuple[nn.Module, str], Slice]:
-    """`summon_full_params` takes a whole wrapper's at once, and cannot be used inside a step."""
+    """This rank's slice of each parameter. `summon_full_params` cannot be used inside a step."""
     if (handle := wrapper._handle) is None:
         return {}
     if not handle._use_orig_params or wrapper._fsdp_extension is not None:
@@ -174,7 +179,7 @@ def slices(wrapper: Any) -> dict[tuple[nn.Module, str], Slice]:
 
 
 def reshard(wrapper: Any) -> None:
-    """Free its whole weights, which it would use again even if the shards had changed."""
+    """Free the wrapper's gathered weights, which it would reuse even if the shards changed."""
     from torch.distributed.fsdp._runtime_utils import _reshard
 
     handle, has_run = wrapper._handle, wrapper._is_root is not None
@@ -183,7 +188,7 @@ def reshard(wrapper: Any) -> None:
 
 
 def call_inside(wrapper: Any, function: Callable[[Any], Any], inputs: Any) -> Any:
-    """Run it in place of the wrapped module, whose hooks therefore do not fire."""
+    """Run `function` with the wrapper's weights gathered. The wrapped module is not called."""
     stand_in = nn.Module().eval()
     stand_in.forward = function
     vars(wrapper)["_fsdp_wrapped_module"] = stand_in
@@ -204,12 +209,12 @@ def meshes_of(units: list[Any]) -> list[Any]:
 
 
 def start_as_root(unit: Any) -> None:
-    """The first unit to run becomes the root, after which no unit around it can run."""
+    """Make this unit FSDP2's root. Otherwise the first to run would be, and this could not run."""
     unit._get_fsdp_state()._lazy_init()
 
 
 def gathers_in_inference_mode(unit: Any) -> bool:
-    """Whether its first pass ran in that mode, outside which it can then gather no weights."""
+    """Whether the unit first ran in inference mode. It can then gather weights only there."""
     parameters = (each for group in _groups(unit) for each in group.fsdp_params)
     return any(kept.is_inference() for each in parameters for kept in each.all_gather_outputs)
 
@@ -222,7 +227,7 @@ def is_idle(part: Any) -> bool:
 
 
 def make_idle(part: Any) -> None:
-    """After an error in its forward pass."""
+    """Reset a wrapper or unit after an error in its forward pass."""
     if hasattr(type(part), "_get_fsdp_state"):
         state = part._get_fsdp_state()
         state._state_ctx.iter_forward_root = None

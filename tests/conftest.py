@@ -1,4 +1,5 @@
 import logging
+import os
 from pathlib import Path
 
 import pytest
@@ -6,11 +7,12 @@ import torch
 
 from lightning_ood.private import EXPORTS, LOADS_SAFELY, TRACES_MODULES
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
+DATA = Path(
+    os.environ.get("OOD_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
+).resolve()
 
 NO_EXPORT = "export needs torch 2.10"
 LACKING = [
-    (EXPORTS, NO_EXPORT, ["test_serve"]),
     (
         TRACES_MODULES,
         "a guard is one graph only from torch 2.11",
@@ -58,5 +60,5 @@ def _isolated(request, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def data():
     if not DATA.is_dir():
-        pytest.skip("needs the real data in ../shared/data")
+        pytest.skip("needs the benchmark data, in the folder that OOD_TEST_DATA names")
     return DATA

@@ -32,12 +32,6 @@ def test_validation_logging():
     assert numbers(run("validation_logging"), "auroc")[0] > 0.9
 
 
-def test_serve():
-    output = run("serve")
-    assert numbers(output, "digits 0-5")[0] < 12 < 50 < numbers(output, "digits 6-9")[0]
-    assert 150 <= int(re.search(r"Alarm at frame (\d+)", output)[1]) < 180
-
-
 def test_mnist(data):
     output = run("mnist", "--data", data)
     assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))

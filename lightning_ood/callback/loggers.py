@@ -16,6 +16,7 @@ from matplotlib.image import imread
 from lightning_ood.callback.keys import as_path
 from lightning_ood.checks import is_a
 from lightning_ood.plots.style import rendered
+from lightning_ood.private import stores_checkpoints
 from lightning_ood.report import Report
 from lightning_ood.report.figures import figures, input_figures
 from lightning_ood.report.page import page
@@ -130,7 +131,7 @@ def show(
 def send_fit(trainer: Trainer, suite: DetectorSuite, name: str, checkpoint: str) -> None:
     """Send a checkpoint's fit to each logger that stores checkpoints (`log_model`)."""
     best = [getattr(each, "best_model_path", None) for each in trainer.checkpoint_callbacks]
-    for logger in (each for each in trainer.loggers if getattr(each, "_log_model", False)):
+    for logger in filter(stores_checkpoints, trainer.loggers):
         with (
             forgiving(f"Sending the fit to {type(logger).__name__}"),
             tempfile.TemporaryDirectory() as folder,

@@ -49,13 +49,13 @@ def without_objects(path: str, max_download: float = float("inf")) -> Any:
 
 
 def weights_in(content: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Of a checkpoint or a bare state dict."""
+    """The weights in a loaded checkpoint or a bare state dict."""
     values = content.get("state_dict", content).items()
     return {plain_name(name): each for name, each in values if isinstance(each, Tensor)}
 
 
 def weights_through(plugin: Any, path: str, is_own: bool) -> Mapping[str, Tensor]:
-    """By Lightning's `CheckpointIO`. Only a file that this run wrote may build objects."""
+    """Load weights by Lightning's `CheckpointIO`. Only this run's files may unpickle objects."""
     load = plugin.load_checkpoint
     with suppress(pickle.UnpicklingError):
         if takes(load, "weights_only") and (is_own or LOADS_SAFELY):
@@ -68,7 +68,7 @@ def weights_through(plugin: Any, path: str, is_own: bool) -> Mapping[str, Tensor
 def weights_at(
     path: str, max_download: float = float("inf"), is_own: bool = False
 ) -> Mapping[str, Tensor]:
-    """Of a file, or of the folder that a sharded strategy saves. A local one is read as needed."""
+    """The weights in a checkpoint file or a sharded folder. Local files are read lazily."""
     if not (is_own or LOADS_SAFELY):
         raise RuntimeError(
             "Reading another run's checkpoint needs torch 2.10 or later, as a crafted file can "
@@ -155,7 +155,7 @@ class FromFirstRank(_OnDemand):
 
 
 def versions_of(stem: str, suffix: str) -> Iterator[str]:
-    """A path, and then those to try if it is taken."""
+    """A path, and then its `-v1`, `-v2` and so on, to try if it is taken."""
     return (f"{stem}-v{number}{suffix}" if number else stem + suffix for number in count())
 
 

@@ -47,7 +47,7 @@ def _ieee_products() -> Iterator[None]:
         return
     for backend in backends:
         backend.fp32_precision = "ieee"
-    # torch's older interface raises when it is read while the two disagree, so it follows too.
+    # Set torch's older interface too, since reading it raises an error while the two disagree.
     older = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
@@ -55,7 +55,7 @@ def _ieee_products() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(older)
         for backend, precision in zip(backends, precisions, strict=True):
-            backend.fp32_precision = "none"  # What was inherited is to be inherited again.
+            backend.fp32_precision = "none"  # An inherited value must stay inherited.
             if backend.fp32_precision != precision:
                 backend.fp32_precision = precision
 
@@ -99,13 +99,13 @@ def inner(rows: Tensor, others: Tensor, offset: Tensor | None = None) -> Tensor:
 
 
 def _convolve(pixels: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The filters are repacked on every call, so they should be the smaller operand."""
+    """`inner` as a convolution. Pass the smaller operand as `filters`, which are repacked."""
     image = pixels.contiguous()[None, :, None].permute(0, 3, 1, 2)
     return torch.nn.functional.conv2d(image, filters[:, :, None, None], bias)[0, :, :, 0].T
 
 
 def allocate(like: Tensor, rows: int) -> Tensor:
-    """Room for rows like these. NumPy asks for huge pages, which are far faster to touch first."""
+    """Like `new_empty`, but through NumPy, whose huge pages are far faster on first use."""
     shape = rows, *like.shape[1:]
     if like.is_cpu:
         return torch.from_numpy(np.empty(shape, like.numpy().dtype))
@@ -121,7 +121,7 @@ def tiles(rows: int, cost: int, budget: int = TILE) -> list[slice]:
 
 
 def sort(values: Tensor) -> Tensor:
-    """Along the last dimension.
+    """Sort along the last dimension.
 
     On a CPU, NumPy's vectorised sort is much faster than torch's. It beats NumPy's own partition
     too, which the ties that a ReLU leaves can slow twentyfold.
@@ -133,7 +133,7 @@ def count_below(ordered: Tensor, values: Tensor) -> Tensor:
     """How many of `ordered` are less than each value: a vector, or one for each row of `values`."""
     if not torch.compiler.is_compiling():
         return torch.searchsorted(ordered, values.contiguous())
-    # ONNX has no search. Finding the block first takes two square roots of the comparisons.
+    # ONNX has no `searchsorted`. Searching by block takes 2 * sqrt(n) comparisons, and not n.
     count = ordered.shape[-1]
     if ordered.ndim > 1 or count <= 256:
         return (ordered[..., None, :] < values[..., None]).sum(-1)
@@ -146,7 +146,7 @@ def count_below(ordered: Tensor, values: Tensor) -> Tensor:
 
 
 def argsort(values: Tensor) -> Tensor:
-    """Of a vector, with ties in any order."""
+    """The positions that sort a vector, with ties in any order."""
     return torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()
 
 
@@ -167,7 +167,7 @@ def squared_length(rows: Tensor) -> Tensor:
 
 
 def logsumexp(rows: Tensor) -> Tensor:
-    """Over dimension 1. `torch.logsumexp` is up to six times slower, where terms underflow."""
+    """Reduce dimension 1. `torch.logsumexp` is up to six times slower where terms underflow."""
     return rows.amax(1) - rows.log_softmax(1).amax(1)
 
 
@@ -179,7 +179,7 @@ def largest(rows: Tensor, count: int) -> Tensor:
 
 
 def quantile_(values: Tensor, levels: float | list[float]) -> Tensor:
-    """Over the last dimension, which it may reorder. Unlike `torch.quantile`, it has no limit."""
+    """Quantiles of the last dimension, which it may sort. `torch.quantile` has a size limit."""
     ordered = values.cpu().numpy()
     ordered.sort()
     position = np.asarray(levels) * (ordered.shape[-1] - 1)

@@ -26,8 +26,15 @@ uncompiled = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
 
 
 def submodules(model: nn.Module) -> dict[str, nn.Module]:
-    """By name. The model itself is `""`."""
+    """Every module by each of its names. The model itself is `""`."""
     return {plain_name(name): part for name, part in model.named_modules(remove_duplicate=False)}
+
+
+def by_first_name(model: nn.Module) -> dict[str, nn.Module]:
+    """As `submodules`, but a module that is registered twice goes by its first name alone."""
+    modules = submodules(model)
+    first = {id(part): name for name, part in reversed(modules.items())}
+    return {name: part for name, part in modules.items() if first[id(part)] == name}
 
 
 def ancestors(name: str) -> list[str]:
@@ -37,7 +44,7 @@ def ancestors(name: str) -> list[str]:
 
 
 def copies_of(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
-    """The other modules that are built as this network is, such as its moving average."""
+    """The names of modules with this network's architecture, such as its moving average."""
 
     def kind(module: nn.Module) -> type:
         """FSDP2 gives each module that it shards a new subclass."""
@@ -52,7 +59,7 @@ def copies_of(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode. Each submodule gets its own mode back, so a frozen BatchNorm stays frozen."""
+    """Switch to eval mode, then restore each submodule's own, so frozen layers stay frozen."""
     modes = [(part, part.training) for part in model.modules()]
     model.eval()
     try:
@@ -72,9 +79,9 @@ def changing(
     inputs: Iterable[tuple[nn.Module, Callable]] = (),
     outputs: Iterable[tuple[nn.Module, Callable]] = (),
 ) -> Iterator[None]:
-    """With hooks that may replace what modules get or return, on this thread alone.
+    """Install hooks that may replace what modules get or return, for this thread alone.
 
-    Those for inputs take `(module, args, kwargs)`, and the others `(module, args, output)`.
+    Input hooks take `(module, args, kwargs)`, and output hooks `(module, args, output)`.
     """
     thread = threading.get_ident()
 
@@ -91,7 +98,7 @@ def changing(
 
 
 def dropping(model: nn.Module) -> AbstractContextManager[None]:
-    """With dropout active on this thread alone, which switching the model's mode would not be."""
+    """Turn dropout on for this thread alone. Switching the model's mode would affect all."""
 
     def drop(layer: nn.Module, _: tuple, output: Any) -> Any:
         twin = copy(layer)
@@ -116,7 +123,7 @@ class Recording:
 
     def __enter__(self) -> Self:
         self._thread = threading.get_ident()
-        # Outside the compiler's sight, so that a hook cannot be traced into the user's graph.
+        # Hide the hook from the compiler, which would trace it into the user's graph.
         keep = Recording._keep if torch.compiler.is_compiling() else _keep_eagerly()
         with _registering:  # torch numbers its hooks with an unguarded counter.
             self._handles = [
@@ -145,7 +152,7 @@ class Recording:
 
 @cache
 def _keep_eagerly() -> Callable[..., None]:
-    """Made on first use, as it imports the compiler."""
+    """The hook with compiling disabled. It is made lazily, as that imports the compiler."""
     return torch.compiler.disable(Recording._keep)
 
 

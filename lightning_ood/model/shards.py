@@ -17,7 +17,7 @@ from lightning_ood.private import is_dtensor
 
 
 def shards_of(outer: nn.Module, mesh: Any = None) -> "Shards | None":
-    """None if every rank has all the weights and rows of its own.
+    """The model's shards, or None if every rank has all the weights and its own rows.
 
     Args:
         outer: The model with all its wrappers.
@@ -33,7 +33,7 @@ def shards_of(outer: nn.Module, mesh: Any = None) -> "Shards | None":
 
 
 class Shards:
-    """Its methods exchange between ranks, so all must make the same calls. `Lockstep` sees to it.
+    """Access to a sharded model. All ranks must make the same calls, which `Lockstep` ensures.
 
     Attributes:
         group: The ranks that have other rows than this one, with this one. None is all ranks.
@@ -77,7 +77,7 @@ class Shards:
         return next((each.device for each in outer.parameters()), torch.device("cpu"))
 
     def _data_parallel(self, meshes: list[Any]) -> Any:
-        """Its mesh or, where that is all ranks or only this one, its size."""
+        """The data-parallel mesh, or only its size if it is all ranks or just this one."""
         world = dist.get_world_size()
         if self._wrappers:
             return world
@@ -94,7 +94,7 @@ class Shards:
     # Weights
 
     def place_of(self, module: nn.Module, name: str) -> int | None:
-        """A number that is the same on every rank, unless each has this weight whole."""
+        """A sharded weight's number, which is the same on every rank. None for a whole weight."""
         return self._numbers.get((module, name))
 
     @torch.inference_mode(False)
@@ -123,7 +123,7 @@ class Shards:
         return (self._slices.get((module, name)) or getattr(module, name)).shape
 
     def part_of(self, module: nn.Module, name: str, whole: Tensor) -> Tensor:
-        """What this rank would hold, were `whole` that weight."""
+        """The part of `whole` that this rank would hold as that weight."""
         from torch.distributed.tensor import distribute_tensor
 
         if (part := self._slices.get((module, name))) is not None:
@@ -136,7 +136,7 @@ class Shards:
         return spread.to_local()
 
     def reshard(self) -> None:
-        """FSDP keeps some whole weights after a forward pass, for a backward pass that may come."""
+        """Free the gathered weights that FSDP keeps after a forward pass for the backward pass."""
         for unit in self._units:
             unit.reshard()
         for wrapper in self._wrappers:
@@ -147,7 +147,7 @@ class Shards:
 
     @contextmanager
     def resharding(self) -> Iterator[None]:
-        """Around a forward pass. FSDP does not expect one to end in an error."""
+        """Reshard around a forward pass, and reset FSDP's state if the pass raises."""
         idle = [each for each in (*self._wrappers, *self._units) if private.is_idle(each)]
         self.reshard()
         try:
@@ -160,7 +160,7 @@ class Shards:
             self.reshard()
 
     def prepare(self, module: nn.Module) -> None:
-        """Just before one of `exchanging` runs."""
+        """Call just before a module of `exchanging` runs, to gather its weights if FSDP cannot."""
         if module in self._units and private.gathers_in_inference_mode(module):
             _unshard(module)
 
@@ -188,7 +188,7 @@ class Shards:
             return reassembled(call(inputs))
 
     def named(self, network: nn.Module) -> list[int]:
-        """For another rank, which gets its own `network` from `found`."""
+        """Describe `network` by numbers, from which `found` rebuilds it on another rank."""
         parts = network.parts if isinstance(network, Chain) else [network]
         return [self._modules.index(each) for each in parts]
 
@@ -203,6 +203,6 @@ def _unshard(unit: Any) -> None:
 
 
 def _own_names(module: nn.Module) -> list[str]:
-    """Sorted, as FSDP registers parameters anew in each pass."""
+    """The module's own weights' names, sorted since FSDP registers them anew in each pass."""
     buffers = (each for each in module.named_buffers("", False, False) if is_dtensor(each[1]))
     return sorted(name for name, _ in (*module.named_parameters("", False, False), *buffers))

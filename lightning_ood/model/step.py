@@ -22,7 +22,7 @@ from lightning_ood.model.batches import (
 )
 from lightning_ood.model.call import LEFT_OUT, BatchParts, Call, Part
 from lightning_ood.model.flow import PREDICTION, Flow, in_batch, paths_of
-from lightning_ood.model.hooks import Recording, Tap, submodules, uncompiled
+from lightning_ood.model.hooks import Recording, Tap, by_first_name, uncompiled
 from lightning_ood.model.trace import is_layer
 
 # Hugging Face's other names for targets, and for the inputs that its collators derive from them.
@@ -83,9 +83,7 @@ class StepWatch:
         self._parts, self.flow = BatchParts(batch), Flow(batch)
         self.batch, self.is_training = self._parts.batch, model.training
         self.inputs: dict[str, list[Tensor]] = defaultdict(list)
-        # A module that is registered twice goes by its first name.
-        names = {id(part): name for name, part in reversed(submodules(model).items())}
-        self._modules = {n: part for n, part in submodules(model).items() if names[id(part)] == n}
+        self._modules = by_first_name(model)
         self._weighted = {
             n for n, part in self._modules.items() if any(True for _ in part.parameters())
         }

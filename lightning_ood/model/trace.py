@@ -21,7 +21,7 @@ from lightning_ood.model.batches import (
     tensors_in,
 )
 from lightning_ood.model.flow import Flow
-from lightning_ood.model.hooks import Recording, Tap, submodules
+from lightning_ood.model.hooks import Recording, Tap, by_first_name, submodules
 from lightning_ood.model.pooling import unpacked
 from lightning_ood.private import changes_to
 
@@ -142,8 +142,7 @@ class Trace:
         self.listed = 0
         """How many images the model got in a list, if it got one."""
         self._batch, self.named_heads, self._forward = batch, heads, forward
-        # A module that is registered twice goes by its first name.
-        self._first_names = set({id(m): n for n, m in reversed(self.modules.items())}.values())
+        self._first_names = set(by_first_name(model))
         self._linear = {n for n in self._first_names if isinstance(self.modules[n], nn.Linear)}
         taps: dict[Any, tuple[nn.Module, Tap]] = {}
         for name, part in self.modules.items():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -13,30 +14,36 @@ _COLUMNS = 8
 _CAPTION = 0.45  # A caption's height, in column widths.
 
 
-def as_pixels(image: Tensor) -> np.ndarray:
-    """RGB pixels from `[channels, height, width]`, scaled to 0-1 as normalisation is unknown."""
-    return _stretched(image.expand(3, -1, -1).permute(1, 2, 0))
+def as_pixels(image: Tensor, usual: Sequence[Tensor]) -> np.ndarray:
+    """RGB pixels from `[channels, height, width]`, whose normalisation is unknown.
+
+    The range of the `usual` images becomes black to white, so that a dark image looks dark.
+    """
+    images = [_finite(each.expand(3, -1, -1).permute(1, 2, 0)) for each in (*usual, image)]
+    low = np.min([each.min((0, 1)) for each in images], 0)
+    high = np.max([each.max((0, 1)) for each in images], 0)
+    if low.min() >= 0:  # Only standardised images have a scale for each channel.
+        low, high = 0, high.max()
+    return (images[-1] - low) / np.where(high > low, high - low, 1)
 
 
-def heat(score_map: Tensor) -> np.ndarray:
-    return colormaps["magma"](_stretched(score_map))
+def heat(score_map: Tensor, others: Sequence[Tensor]) -> np.ndarray:
+    """Colours on the scale of all these maps, so that they can be compared."""
+    values = np.concatenate([_finite(each).ravel() for each in (score_map, *others)])
+    return colormaps["magma"](Normalize(values.min(), values.max())(_finite(score_map)))
 
 
-def _stretched(values: Tensor) -> np.ndarray:
-    finite = np.nan_to_num(array(values), posinf=0, neginf=0)
-    low, high = finite.min(), finite.max()
-    return (finite - low) / (high - low) if high > low else finite.clip(0, 1)
+def _finite(values: Tensor) -> np.ndarray:
+    return np.nan_to_num(array(values), posinf=0, neginf=0)
 
 
-def images_figure(
-    images: Sequence[Tensor], captions: Sequence[str], title: str, maps: Sequence[Tensor] = ()
-) -> Figure:
-    """A grid in which each image is followed by its score map, if there are any."""
-    cells = [[as_pixels(image)] for image in images]
-    for cell, score_map in zip(cells, maps, strict=False):
-        cell.append(heat(score_map))
+def images_figure(cells: Sequence[list[np.ndarray]], captions: Sequence[str], title: str) -> Figure:
+    """A grid in which each cell is an image, or an image and its score map."""
     across, side = _COLUMNS // len(cells[0]), 0.9
-    lines, height = -(-len(cells) // across), side * min(2, images[0].shape[1] / images[0].shape[2])
+    lines, height = (
+        -(-len(cells) // across),
+        side * min(2, cells[0][0].shape[0] / cells[0][0].shape[1]),
+    )
     pitch = height + _CAPTION
     # Draw all images in one axes, since laying out an axes for each is several times slower.
     figure = Figure((1.25 * _COLUMNS, 1.25 * lines * pitch + 0.45))

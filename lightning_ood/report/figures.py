@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
 from lightning_ood.plots.flags import flagged_by_class_figure, flagged_figure
-from lightning_ood.plots.images import images_figure
+from lightning_ood.plots.images import as_pixels, heat, images_figure
 from lightning_ood.plots.scores import histograms_figure, risk_coverage_figure, roc_figure
 from lightning_ood.plots.style import text
 from lightning_ood.report.report import PREDICTION, TUNED, Report
@@ -18,6 +18,7 @@ from lightning_ood.suite.suite import DetectorSuite, fit_of
 from lightning_ood.suite.threshold import Threshold
 
 _MOST_NAMED = 6
+_FEWEST_OF_A_CLASS = 20  # In a smaller class, one false alarm would look like a fault.
 
 
 def figures(report: Report) -> dict[str, Figure]:
@@ -36,7 +37,9 @@ def figures(report: Report) -> dict[str, Figure]:
     if report.rankings:
         shown = [COMBINED, *report.whole_input, NOVELTY, SHIFT, *named]
         found["roc"] = roc_figure(report.rankings, shown)
-    if ID in counted and len(counts := report.class_counts[ID]) > 1:
+    counts = report.class_counts[ID] if ID in counted else {}
+    counts = {label: each for label, each in counts.items() if each[1] >= _FEWEST_OF_A_CLASS}
+    if len(counts) > 1:
         found[f"{ID}/flagged_by_class"] = flagged_by_class_figure(counts, alpha)
     if report.risk_coverage:
         found[f"{ID}/risk_coverage"] = risk_coverage_figure(report.risk_coverage)[0]
@@ -51,14 +54,25 @@ def input_figures(report: Report) -> dict[str, Figure]:
     """A grid of each dataset's most OOD images."""
     found = {}
     for name, previews in report.previews.items():
-        if images := [each for each in previews if each.kind == "image"]:
-            rows = [each.row for each in images]
+        if cells := pictures(report, name):
+            rows = [each.row for each in previews]
             captions = list(map(_caption, rows, verdicts(report, name, rows)))
-            maps = [each.score_map for each in images if each.score_map is not None]
-            found[f"{name}/{'score_maps' if maps else 'most_ood'}"] = images_figure(
-                [each.content for each in images], captions, f"{name}: the most OOD rows", maps
-            )
+            tag = "most_ood" if previews[0].score_map is None else "score_maps"
+            found[f"{name}/{tag}"] = images_figure(cells, captions, f"{name}: the most OOD rows")
     return found
+
+
+def pictures(report: Report, dataset: str) -> list[list[np.ndarray]]:
+    """For each preview, its image and any score map. Empty if the inputs are not images."""
+    previews = report.previews[dataset]
+    if any(each.kind != "image" for each in previews):
+        return []
+    usual = [each.content for each in report.previews.get(ID, ()) if each.kind == "image"]
+    cells = [[as_pixels(each.content, usual)] for each in previews]
+    maps = [each.score_map for each in previews if each.score_map is not None]
+    for cell, score_map in zip(cells, maps, strict=False):
+        cell.append(heat(score_map, maps))
+    return cells
 
 
 def verdicts(report: Report, dataset: str, rows: list[int]) -> list[dict]:

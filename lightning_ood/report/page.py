@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 
 from lightning_ood.model.binding import saved_layout
-from lightning_ood.plots.images import as_pixels, heat
 from lightning_ood.plots.style import rendered
 from lightning_ood.report import tables
-from lightning_ood.report.figures import predicted, verdicts
+from lightning_ood.report.figures import pictures, predicted, verdicts
 from lightning_ood.report.report import Preview, Report
 from lightning_ood.suite.explanation import COLUMN
 from lightning_ood.suite.suite import DetectorSuite, input_columns
@@ -48,19 +47,17 @@ def page(report: Report, figures: Mapping[str, Figure], tokenizer: Any = None) -
 def _rows(report: Report, dataset: str, tokenizer: Any) -> list[dict[str, Any]]:
     previews = report.previews[dataset]
     found = verdicts(report, dataset, [each.row for each in previews])
-    return [
-        verdict
-        | {"row": preview.row, "predicted": predicted(verdict)}
-        | _input(preview, verdict, report.suite, tokenizer)
-        for preview, verdict in zip(previews, found, strict=True)
-    ]
+    for preview, row in zip(previews, found, strict=True):
+        row |= {"row": preview.row, "predicted": predicted(row)}
+        row |= _input(preview, row, report.suite, tokenizer)
+    for cell, row in zip(pictures(report, dataset), found, strict=False):
+        row["images"] = list(map(_picture, cell))
+    return found
 
 
 def _input(preview: Preview, verdict: dict, suite: DetectorSuite, tokenizer: Any) -> dict[str, Any]:
+    """What the template shows of an input that is not an image."""
     match preview.kind:
-        case "image":
-            maps = [] if preview.score_map is None else [heat(preview.score_map)]
-            return {"images": list(map(_picture, [as_pixels(preview.content), *maps]))}
         case "table":
             return {"columns": _oddest_columns(preview.content, verdict.get(COLUMN), suite)}
         case "tokens" if tokenizer is None:

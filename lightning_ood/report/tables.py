@@ -9,6 +9,7 @@ import scipy
 
 from lightning_ood.detectors.catalogue import COMBINED, NOVELTY, SHIFT
 from lightning_ood.rows import ID
+from lightning_ood.suite.suite import fit_of
 
 if TYPE_CHECKING:
     from lightning_ood.report.report import Ranked, Report
@@ -77,25 +78,35 @@ def best_first(report: "Report", scores: Iterable[str]) -> list[str]:
 
 def notes(report: "Report") -> list[str]:
     """Remarks to go below the tables, such as why a column is missing."""
-    found, alpha = [], report.suite.alpha
+    found, fit = [], fit_of(report.suite)
     if not report.p_values:
         found.append("Nothing can be flagged, as there was no held-out ID data to calibrate on.")
     elif ID in report.flags and "flagged" not in report.measures[ID]:
         found.append("The ID rows set the threshold, so their flagged share is left out.")
-    elif counts := report.class_counts.get(ID):
-        chances = {
-            c: scipy.stats.binom.sf(flagged - 1, rows, alpha)
-            for c, (flagged, rows) in counts.items()
-        }
-        flagged, rows = counts[worst := min(chances, key=chances.__getitem__)]
-        if len(counts) > 1 and chances[worst] * len(counts) < 0.01:
-            found.append(
-                f"Of the {rows:,} ID rows predicted as class {worst}, {flagged:,} were flagged, "
-                "which is more than chance.\n`per_class=True` holds alpha within each class."
-            )
+    elif not fit.per_class and (worst := _worst_class(report)) is not None:
+        flagged, rows = report.class_counts[ID][worst]
+        found.append(
+            f"Of the {rows:,} ID rows predicted as class {worst}, {flagged:,} were flagged, "
+            "which is more than chance.\n`per_class=True` holds alpha within each class."
+        )
+    if report.p_values and (dependence := fit.traits[COMBINED].dependence) >= 2:
+        rows = len(fit.calibration[COMBINED])
+        found.append(
+            f"The {rows:,} calibration rows resemble their neighbours, and are worth about "
+            f"{rows / dependence:,.0f} independent\nones. False alarms may be far from alpha."
+        )
     if report.whole_input and report.ranked:
         found.append("AUROC and FPR95 count pixels or tokens. The other columns count inputs.")
     return found
+
+
+def _worst_class(report: "Report") -> int | None:
+    """The predicted class whose false alarms chance explains least, if it cannot explain them."""
+    counts = report.class_counts.get(ID, {})
+    rate = max(report.suite.alpha, report.measures.get(ID, {}).get("flagged", 0))
+    chances = {c: scipy.stats.binom.sf(k - 1, rows, rate) for c, (k, rows) in counts.items()}
+    unlikely = [label for label, chance in chances.items() if chance * len(counts) < 0.01]
+    return min(unlikely, key=chances.__getitem__, default=None)
 
 
 def _auroc(found: "Ranked") -> str:

@@ -13,9 +13,9 @@ from torch import nn
 
 from lightning_ood import OODCallback
 from lightning_ood.detectors import CATALOGUE
-from tests.support import FAR, TEST, TRAIN, VAL, Model, fit, loader, trainer
+from tests.support import FAR, TEST, TRAIN, VAL, Model, blobs, fit, loader, trainer
 
-PLAIN = {"flagged", "scores", "roc", "id/flagged_by_class", "id/risk_coverage"}
+PLAIN = {"flagged", "scores", "roc", "id/risk_coverage"}
 
 
 def images(x, *labels):
@@ -27,7 +27,7 @@ def run(logger, name="far", **options):
     layers = nn.Conv2d(1, 4, 1), nn.Flatten(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 3)
     data = {"reference_data": images(*TRAIN), "calibration_data": images(*VAL)}
     ood = OODCallback(ood_data={name: images(FAR)}, **data, **options)
-    trainer(ood, logger=logger).test(Model(nn.Sequential(*layers)), images(*TEST))
+    trainer(ood, logger=logger).test(Model(nn.Sequential(*layers)), images(*blobs(19, 0)))
 
 
 def names_in(folder, suffix):

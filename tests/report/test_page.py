@@ -52,7 +52,9 @@ def test_it_shows_the_images_that_scored_highest_in_their_proportions(channels_l
 
     net = Net(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
     x = torch.rand(2400, 3, 6, 10)
-    given = x.movedim(1, 3) if channels_last else x
+    x[300:310] /= 4  # They must still look dark.
+    given = (x - torch.tensor([0.5, 0.4, 0.3])[:, None, None]) * 4
+    given = given.movedim(1, 3) if channels_last else given
     guard = GuardedModel.fit(net, given[:200], given[200:300], task="multiclass")
     report = guard.evaluate(loader(given[300:], shuffle=True))
     pictures = {alt: content for kind, alt, content in Page(report).images if kind == "png"}

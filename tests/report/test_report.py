@@ -62,6 +62,8 @@ def test_false_alarms_are_reported_and_can_be_bounded_by_class(model, per_class)
         assert rate == pytest.approx(logged[f"ood_test/id/flagged_class_{label}"])
     assert rates[2] == pytest.approx(0.05, abs=0.025) if per_class else rates[2] > 0.15
     assert ("predicted as class 2" in str(ood.report)) != per_class
+    (bars,) = ood.report.figures()["id/flagged_by_class"].axes[0].containers
+    assert list(bars.datavalues) == pytest.approx(list(rates.values()))
     monitor = DriftMonitor(guard.suite)
     assert not monitor.update(p_value)
     assert monitor.update(guard(FAR).p_value)
@@ -100,6 +102,12 @@ def test_groups_have_means_and_sets_have_intervals(model):
     assert f"{row['auroc']:.3f} ±{row['auroc'] - row['auroc_low']:.3f}" in str(report)
     with pytest.raises(ValueError, match="one level of groups"):
         OODCallback(ood_data={"all": sets})
+
+
+def test_it_says_when_the_calibration_rows_are_far_from_independent(model):
+    repeated = (each.repeat_interleave(8, 0) for each in VAL)
+    assert "resemble their" not in str(guard_on(model).evaluate(TEST[0]))
+    assert "The 808 calibration rows resemble" in str(guard_on(model, repeated).evaluate(TEST[0]))
 
 
 def moved(rows, seed):
