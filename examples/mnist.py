@@ -17,7 +17,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
 
     L.seed_everything(0)
-    train, val = random_split(image_data.mnist(args.data, "train"), [50_000, 10_000])
+    train, val = random_split(image_data.mnist(args.data, "train"), [5 / 6, 1 / 6])
     test = image_data.mnist(args.data, "test")
     model = Classifier(image_data.small_network(), learning_rate=1e-3)
 

@@ -17,7 +17,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    parts = random_split(image_data.mnist(args.data, "train"), [50_000, 10_000])
+    parts = random_split(image_data.mnist(args.data, "train"), [5 / 6, 1 / 6])
     train, val, test = (
         DataLoader(each, 128) for each in (*parts, image_data.mnist(args.data, "test"))
     )

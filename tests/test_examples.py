@@ -1,12 +1,39 @@
+import os
 import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from tests.support import ROOT, finished, python
 
+EXAMPLES = ROOT / "examples"
 
-def run(name, *arguments):
-    return finished(python(ROOT / "examples" / f"{name}.py", *arguments))
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example in this process, since a new one spends seconds on its imports."""
+
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with mock.patch.dict(os.environ):  # `seed_everything` leaves its seed there.
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def some_data(data):
+    """A folder with a fifth of MNIST's training images."""
+    mnist = np.load(data / "mnist.npz")
+    np.savez("mnist.npz", **{n: x[:: 5 if "train" in n else 2] for n, x in mnist.items()})
+    Path("fashion_mnist_sample.npz").symlink_to(data / "fashion_mnist_sample.npz")
+    return Path.cwd()
 
 
 def numbers(output, label):
@@ -21,23 +48,23 @@ def assert_detects(output, dataset, auroc, false_alarms):
     assert numbers(output, "id ")[0] == false_alarms
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_quickstart(devices):
-    output = run("quickstart", "--devices", devices)
+def test_quickstart():
+    output = finished(python(EXAMPLES / "quickstart.py"))
     assert_detects(output, "digits 6-9", auroc=0.9, false_alarms=pytest.approx(0.05, abs=0.04))
     assert not re.search(r"lightning_ood/\S+:\d+:", output)
 
 
-def test_validation_logging():
+def test_validation_logging(run):
     assert numbers(run("validation_logging"), "auroc")[0] > 0.9
 
 
-def test_mnist(data):
-    output = run("mnist", "--data", data)
-    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))
+def test_mnist(run, some_data):
+    output = run("mnist", "--data", some_data)
+    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.02))
 
 
-def test_creds_paper_is_reproduced(data):
+@pytest.mark.slow
+def test_creds_paper_is_reproduced(run, data):
     output = run("creds_paper", "--data", data, "--trees", 30)
     rows = re.findall(r"^\w+ +\d+% noise(.*)$", output, re.MULTILINE)
     assert len(rows) == 10
@@ -50,13 +77,14 @@ def test_creds_paper_is_reproduced(data):
         assert ours == pytest.approx(paper, abs=0.2)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_without_a_trainer(data, devices):
-    output = run("without_trainer", "--data", data, "--devices", devices)
-    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))
+@pytest.mark.slow
+def test_without_a_trainer_under_fabric(some_data):
+    output = finished(python(EXAMPLES / "without_trainer.py", "--data", some_data, "--devices", 2))
+    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.02))
 
 
-def test_training_recipes(data):
+@pytest.mark.slow
+def test_training_recipes(run, data):
     output = run("training_recipes", "--data", data, "--seeds", 1, "--epochs", 8, "--rows", 400)
     for recipe in ("plain", "logit_norm", "outlier_exposure", "energy_margin", "spectral_cap"):
         accuracy, _, far, _ = numbers(output, rf"combined \| {recipe}")

@@ -77,7 +77,7 @@ class Training(Stage):
             self._step = self._watching.enter_context(StepWatch(model, batch))
 
     def end_step(self, before_backward: bool) -> None:
-        """End the watch and rehearse: before backward or, if optimising manually, after the step."""
+        """End the watch and rehearse, before backward or, if optimising manually, after it."""
         module = self.trainer.lightning_module
         if (step := self._step) is None or (before_backward and not module.automatic_optimization):
             return

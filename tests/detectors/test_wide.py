@@ -185,8 +185,7 @@ def test_the_callback_on_wide_features():
     model = Model(nn.Sequential(nn.Linear(8, 20_000), nn.ReLU(), nn.Linear(20_000, 3)))
     train, val = (loader(torch.randn(40, 8), torch.arange(40) % 3) for _ in range(2))
     trainer(OODCallback(), max_epochs=1).fit(model, train, val)
-    (file,) = Path().rglob("*.safetensors")
-    assert file.stat().st_size < 3 * 4 * 40 * 20_000
+    assert Path("checkpoints/ood.safetensors").stat().st_size < 3 * 4 * 40 * 20_000
 
 
 @pytest.mark.parametrize(("shrinkage", "matrix"), [(0.05, 0.63 * 1024**2), (0, 10 * 1024)])

@@ -13,7 +13,7 @@ from tests.distributed.sharded import EXACT, OTHERS, PLAN, RUN, Form, Module, ev
 from tests.support import FAR, TEST, VAL, finished, loader, python
 
 # One worker takes them all, since they share the launch.
-pytestmark = pytest.mark.xdist_group("sharded")
+pytestmark = [pytest.mark.xdist_group("sharded"), pytest.mark.slow]
 
 
 @cache

@@ -68,6 +68,7 @@ def test_compiles_as_one_graph_for_any_batch_size(kind):
                 assert_same_verdicts(compiled(*x), guard(*x))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="the default backend needs a C++ compiler")
 def test_compiles_with_the_default_backend_and_a_tensor_that_is_no_buffer():
     class Standardising(torch.nn.Module):
