@@ -11,7 +11,14 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from lightning_ood.model.batches import LABEL_KEYS, last_key, padding_marks, tensors_in, texts_in
+from lightning_ood.model.batches import (
+    LABEL_KEYS,
+    is_numeric,
+    last_key,
+    padding_marks,
+    tensors_in,
+    texts_in,
+)
 from lightning_ood.model.layout import Layout
 from lightning_ood.report.report import Preview, PreviewKind
 from lightning_ood.rows import INPUT, Rows, Table
@@ -96,15 +103,19 @@ class Excerpter:
 
     def _as_images(self, values: Tensor) -> Tensor | None:
         view = self._layout.views.get(INPUT)
+        if not is_numeric(values):
+            return None
         if values.ndim == 3 and view is not None and (view.form, view.ndim) == ("image", 3):
             return values[:, None]
         axes = (axis for axis in (1, 3) if values.ndim == 4 and values.shape[axis] in (1, 3))
-        return next((values.movedim(axis, 1) for axis in axes if not values.is_complex()), None)
+        return next((values.movedim(axis, 1) for axis in axes), None)
 
     def _tokens(self, batch: Any, rows: int) -> Tensor | None:
         """Each row's first real token ids, on whichever side the padding is."""
-        found = (x for x in self._inputs(batch, rows) if x.ndim == 2 and not x.is_floating_point())
-        if (padding := self._layout.padding) is None or (ids := next(found, None)) is None:
+        ids = next((each for each in self._inputs(batch, rows) if each.ndim > 1), None)
+        if (padding := self._layout.padding) is None or padding.rows:  # Or time comes first.
+            return None
+        if ids is None or ids.ndim != 2 or ids.is_floating_point():
             return None
         masks = (mark.to(ids.device) for mark in padding_marks(batch) if mark.shape == ids.shape)
         real = next(masks, ids.ne(padding.pad or 0))

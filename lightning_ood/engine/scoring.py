@@ -105,7 +105,8 @@ class ScoringPass(BlockConsumer):
         if self.task.dense:
             scores = self._score_pixels(aligned, scores if aligned is rows else None)
             _count_pixels(results, scores, targets, self.task.counted(aligned, targets))
-            if scores and block.excerpts is not None and block.excerpts.kind == "image":
+            is_image = block.excerpts is not None and block.excerpts.kind == "image"
+            if is_image and scores and scores[COMBINED].ndim == 3:
                 maps = self._excerpter.thumbnails(scores[COMBINED][:, None])[:, 0]
         results.parts.append(
             RowResults(

@@ -80,7 +80,11 @@ def verdicts(report: Report, dataset: str, rows: list[int]) -> list[dict]:
     columns = _explained(report, dataset, torch.tensor(rows))
     for name, table in ("p_value", report.p_values), ("is_ood", report.flags):
         columns |= {name: table[dataset][rows].numpy()} if dataset in table else {}
-    return [{name: each.item(row) for name, each in columns.items()} for row in range(len(rows))]
+    found = [{name: each.item(row) for name, each in columns.items()} for row in range(len(rows))]
+    for verdict, score in zip(found, report.scores[dataset][COMBINED][rows], strict=True):
+        if score.isinf():  # The model gave NaN, and so no prediction.
+            verdict.pop(PREDICTION, None)
+    return found
 
 
 def predicted(verdict: dict) -> str:

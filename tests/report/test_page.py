@@ -138,7 +138,24 @@ def test_a_tables_rows_name_the_column_to_blame_and_any_gap():
     usual = f"usually {column.mean():.4g} ± {column.std(correction=0):.3g}"
     assert texts[texts.index("<h> = 500") + 1] == usual
     assert texts[texts.index("c = nan") - 1] == "1"
+    assert not texts[texts.index("c = nan") + 2].startswith("predicts")
     assert next(iter(report.credibility["faulty"].worst_features())) == "<h>"
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 6), (5, 2)], ids=["images", "series"])
+def test_a_tagger_of_other_inputs_shows_neither_maps_nor_its_tags_as_tokens(shape):
+    class Tagger(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.flatten(1)).unflatten(1, (5, 3))
+
+    x, y = torch.randn(200, *shape), torch.randint(3, (200, 5))
+    x[0, -1] = 0  # As padding.
+    model = Tagger(nn.Linear(x[0].numel(), 16), nn.ReLU(), nn.Linear(16, 15))
+    guard = GuardedModel.fit(model, loader(x[:100], y[:100]), loader(x[100:150], y[100:150]))
+    page = Page(guard.evaluate(loader(x[150:], y[150:])))
+    assert guard.suite.task == "tokens"
+    assert sum(kind == "png" for kind, *_ in page.images) == 16 * (len(shape) == 3)
+    assert "token ids" not in page.texts
 
 
 def test_the_bars_add_up_to_the_flagged_share_of_each_cause():
