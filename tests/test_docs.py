@@ -129,6 +129,7 @@ def test_serving():
     assert abs(page["restarted"].change_began_at - 600) < 50
 
 
+@pytest.mark.slow
 def test_many_gpus():
     Path("train.py").write_text(script("guides/many-gpus"), "utf-8")
     output = finished(python("train.py"))

@@ -156,6 +156,7 @@ def assert_holds_the_final_weights(name):
         (signal.SIGTERM, "off", 2, "[rank: 1] Received SIGTERM"),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_ends_the_job_as_in_training(number, checkpointing, devices, message):
     output = signalled(number, checkpointing, devices)
     assert message in output
@@ -194,6 +195,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_forkserver_hands_its_fit_back():
     Path("job.py").write_text(FORKSERVER)
     finished(python("job.py"))

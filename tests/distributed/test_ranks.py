@@ -154,6 +154,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_ddp_spawn_hands_its_results_back():
     Path("spawn.py").write_text(SPAWN)
     assert "flagged 0." in finished(python("spawn.py"))

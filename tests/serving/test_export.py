@@ -58,6 +58,7 @@ def test_a_tuned_guard_runs_in_onnx_runtime():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_compiles_as_one_graph_for_any_batch_size(kind):
     guard, inputs = guard_of(kind)
     compiled = torch.compile(guard, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -84,6 +85,7 @@ def test_compiles_with_the_default_backend_and_a_tensor_that_is_no_buffer():
         assert_same_verdicts(torch.compile(guard, fullgraph=True)(x), guard(x))
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_serves_only_its_own_suite_and_alpha():
     first, _ = guard_of("mlp")
     second = GuardedModel.fit(first.model, *[batches(lambda n: (table(n)[0] + 3,)) for _ in "ab"])
@@ -145,6 +147,7 @@ def test_the_length_of_sequences_may_be_dynamic_too():
     assert_same_verdicts(program.module()(*x), guard(*x))
 
 
+@pytest.mark.slow
 def test_every_detector_on_features_and_every_guarantee_exports():
     _, model = fit()
     names = [
