@@ -14,23 +14,32 @@ _COLUMNS = 8
 _CAPTION = 0.45  # A caption's height, in column widths.
 
 
-def as_pixels(image: Tensor, usual: Sequence[Tensor]) -> np.ndarray:
-    """RGB pixels from `[channels, height, width]`, whose normalisation is unknown.
+def as_pixels(images: Sequence[Tensor], usual: Sequence[Tensor]) -> list[np.ndarray]:
+    """RGB pixels from each `[channels, height, width]`, whose normalisation is unknown.
 
     The range of the `usual` images becomes black to white, so that a dark image looks dark.
     """
-    images = [_finite(each.expand(3, -1, -1).permute(1, 2, 0)) for each in (*usual, image)]
-    low = np.min([each.min((0, 1)) for each in images], 0)
-    high = np.max([each.max((0, 1)) for each in images], 0)
-    if low.min() >= 0:  # Only standardised images have a scale for each channel.
-        low, high = 0, high.max()
-    return (images[-1] - low) / np.where(high > low, high - low, 1)
+    extremes = [bound(each, (0, 1)) for each in map(_rgb, usual) for bound in (np.min, np.max)]
+
+    def stretched(pixels: np.ndarray) -> np.ndarray:
+        low = np.min([*extremes, pixels.min((0, 1))], 0)
+        high = np.max([*extremes, pixels.max((0, 1))], 0)
+        if low.min() >= 0:  # Only standardised images have a scale for each channel.
+            low, high = 0, high.max()
+        return (pixels - low) / np.where(high > low, high - low, 1)
+
+    return [stretched(_rgb(image)) for image in images]
 
 
-def heat(score_map: Tensor, others: Sequence[Tensor]) -> np.ndarray:
-    """Colours on the scale of all these maps, so that they can be compared."""
-    values = np.concatenate([_finite(each).ravel() for each in (score_map, *others)])
-    return colormaps["magma"](Normalize(values.min(), values.max())(_finite(score_map)))
+def heat(maps: Sequence[Tensor]) -> list[np.ndarray]:
+    """Colours for each map, on one scale so that they can be compared."""
+    values = list(map(_finite, maps))
+    scale = Normalize(min(map(np.min, values)), max(map(np.max, values)))
+    return [colormaps["magma"](scale(each)) for each in values]
+
+
+def _rgb(image: Tensor) -> np.ndarray:
+    return _finite(image.expand(3, -1, -1).permute(1, 2, 0))
 
 
 def _finite(values: Tensor) -> np.ndarray:

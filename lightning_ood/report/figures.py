@@ -68,11 +68,10 @@ def pictures(report: Report, dataset: str) -> list[list[np.ndarray]]:
     if any(each.kind != "image" for each in previews):
         return []
     usual = [each.content for each in report.previews.get(ID, ()) if each.kind == "image"]
-    cells = [[as_pixels(each.content, usual)] for each in previews]
-    maps = [each.score_map for each in previews if each.score_map is not None]
-    for cell, score_map in zip(cells, maps, strict=False):
-        cell.append(heat(score_map, maps))
-    return cells
+    layers = [as_pixels([each.content for each in previews], usual)]
+    if maps := [each.score_map for each in previews if each.score_map is not None]:
+        layers.append(heat(maps))
+    return [list(cell) for cell in zip(*layers, strict=True)]
 
 
 def verdicts(report: Report, dataset: str, rows: list[int]) -> list[dict]:
