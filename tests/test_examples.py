@@ -2,10 +2,8 @@ import os
 import re
 import runpy
 import sys
-from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 
 from tests.support import ROOT, finished, python
@@ -27,15 +25,6 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.fixture
-def some_data(data):
-    """A folder with a fifth of MNIST's training images."""
-    mnist = np.load(data / "mnist.npz")
-    np.savez("mnist.npz", **{n: x[:: 5 if "train" in n else 2] for n, x in mnist.items()})
-    Path("fashion_mnist_sample.npz").symlink_to(data / "fashion_mnist_sample.npz")
-    return Path.cwd()
-
-
 def numbers(output, label):
     """Those on the last line that starts with `label`."""
     line = re.findall(rf"^\W*{label}(.*)$", output, re.MULTILINE)[-1]
@@ -48,8 +37,9 @@ def assert_detects(output, dataset, auroc, false_alarms):
     assert numbers(output, "id ")[0] == false_alarms
 
 
-def test_quickstart():
-    output = finished(python(EXAMPLES / "quickstart.py"))
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_quickstart(devices):
+    output = finished(python(EXAMPLES / "quickstart.py", "--devices", devices))
     assert_detects(output, "digits 6-9", auroc=0.9, false_alarms=pytest.approx(0.05, abs=0.04))
     assert not re.search(r"lightning_ood/\S+:\d+:", output)
 
@@ -58,9 +48,10 @@ def test_validation_logging(run):
     assert numbers(run("validation_logging"), "auroc")[0] > 0.9
 
 
-def test_mnist(run, some_data):
-    output = run("mnist", "--data", some_data)
-    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.02))
+@pytest.mark.slow
+def test_mnist(run, data):
+    output = run("mnist", "--data", data)
+    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))
 
 
 @pytest.mark.slow
@@ -78,9 +69,10 @@ def test_creds_paper_is_reproduced(run, data):
 
 
 @pytest.mark.slow
-def test_without_a_trainer_under_fabric(some_data):
-    output = finished(python(EXAMPLES / "without_trainer.py", "--data", some_data, "--devices", 2))
-    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.02))
+@pytest.mark.parametrize("devices", [1, 2])
+def test_without_a_trainer(data, devices):
+    output = finished(python(EXAMPLES / "without_trainer.py", "--data", data, "--devices", devices))
+    assert_detects(output, "fashion", auroc=0.95, false_alarms=pytest.approx(0.05, abs=0.01))
 
 
 @pytest.mark.slow
